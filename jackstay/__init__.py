@@ -1,0 +1,1 @@
+"""From a Hugging Face model to guided answers from a Triton server."""

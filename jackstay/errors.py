@@ -1,0 +1,96 @@
+"""Every failure that jackstay expects, and how one crosses the wire."""
+
+import re
+from typing import ClassVar
+
+
+class JackstayError(Exception):
+    """A failure whose message is meant for the user."""
+
+    code: ClassVar[str] = "error"
+    http_status: ClassVar[int] = 500
+
+    def to_wire(self) -> str:
+        """Tag the message with its kind: a Triton gRPC stream carries no status code."""
+        return f"[{self.code}] {self}"
+
+
+class SetupError(JackstayError):
+    """A model cannot be fetched, built, rendered or launched as asked."""
+
+    code = "setup"
+
+
+class RequestError(JackstayError):
+    """The request is malformed, out of range or unsupported."""
+
+    code = "invalid_request"
+    http_status = 400
+
+
+class GuideError(RequestError):
+    """The guide is malformed, unsatisfiable, unsupported or past a limit."""
+
+    code = "invalid_guide"
+
+
+class TruncatedError(RequestError):
+    """`max_tokens` ended a guided reply before its grammar was finished."""
+
+    code = "truncated"
+
+
+class CheckFailedError(RequestError):
+    """A finished text does not satisfy its guide."""
+
+    code = "check_failed"
+
+
+class AuthenticationError(JackstayError):
+    """The API key is missing or wrong."""
+
+    code = "unauthenticated"
+    http_status = 401
+
+
+class UnavailableError(JackstayError):
+    """The server cannot be reached, is full or is shutting down. Worth another try."""
+
+    code = "unavailable"
+    http_status = 503
+
+
+class DeadlineError(JackstayError):
+    """The request ran out of time."""
+
+    code = "deadline"
+    http_status = 504
+
+
+class ServerError(JackstayError):
+    """The server failed through no fault of the request."""
+
+    code = "internal"
+
+
+_BY_CODE = {
+    kind.code: kind
+    for kind in (
+        RequestError,
+        GuideError,
+        TruncatedError,
+        CheckFailedError,
+        AuthenticationError,
+        UnavailableError,
+        DeadlineError,
+        ServerError,
+    )
+}
+_TAG = re.compile(rf"\[({'|'.join(_BY_CODE)})\] ")
+
+
+def from_wire(message: str, untagged: type[JackstayError] = ServerError) -> JackstayError:
+    """Undo `to_wire`, dropping what Triton put in front. Triton's own errors have no tag."""
+    if tag := _TAG.search(message):
+        return _BY_CODE[tag[1]](message[tag.end() :])
+    return untagged(message)

@@ -1,0 +1,59 @@
+"""What a runtime sees of a guide."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Literal, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from jackstay.guides.guide import Guide
+
+Engine = Literal["llguidance", "xgrammar"]
+
+
+class Matcher(Protocol):
+    """One reply's place in its grammar. A dead end or a passed limit raises `GuideError`."""
+
+    def fill_bitmask(self, bitmask: NDArray[np.int32]) -> None:
+        """Set bit `i % 32` of word `i // 32` for each token `i` that may come next.
+
+        The array has `ceil(num_logits / 32)` words. End tokens are set exactly where the text may
+        end; other special tokens and padding never are.
+        """
+
+    def consume(self, token_ids: Sequence[int]) -> None:
+        """Advance over tokens that the grammar allows. End tokens are never consumed."""
+
+    def compute_forced_tokens(self) -> list[int]:
+        """The tokens that must come next, less any whose split depends on what follows."""
+
+    def count_allowed(self, token_ids: Sequence[int]) -> int:
+        """How many of these tokens could be consumed in a row. Changes nothing."""
+
+    def is_finished(self) -> bool:
+        """Whether nothing but an end token can follow."""
+
+    def fork(self) -> "Matcher":
+        """An independent copy at the same place."""
+
+
+class CompiledGuide(Protocol):
+    @property
+    def guide(self) -> "Guide": ...
+
+    @property
+    def engine(self) -> Engine: ...
+
+    @property
+    def grammar(self) -> str:
+        """The source that `engine` compiled: EBNF for xgrammar, Lark for llguidance."""
+
+    @property
+    def is_exact(self) -> bool:
+        """False where the masks are looser than the guide, so that the final check decides."""
+
+    def new_matcher(self) -> Matcher: ...
+
+    def allows(self, text: str) -> bool:
+        """Whether the masks can produce this text as a whole reply."""

@@ -1,0 +1,68 @@
+"""What every transport promises: a deadline, and a reply that is whole or an error."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Self
+
+from jackstay.client.transports.endpoint import Endpoint
+from jackstay.errors import AuthenticationError, DeadlineError, UnavailableError
+from jackstay.wire import Piece, Request
+
+PROBE_TIMEOUT_S = 5
+
+
+class Transport(ABC):
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.endpoint = endpoint
+
+    async def send(self, request: Request) -> AsyncGenerator[list[Piece], None]:
+        """Yield each response's pieces. Closing the generator cancels the request.
+
+        Ends without a `JackstayError` only if every sequence got its finish reason.
+        """
+        num_unfinished = request.num_return_sequences or 1
+        deadline = request.timeout_s and asyncio.get_running_loop().time() + request.timeout_s
+        async with aclosing(self._exchange(request)) as responses:
+            while True:
+                try:  # Not around the `yield`, where it would interrupt the caller's own code.
+                    async with asyncio.timeout_at(deadline):
+                        pieces = await anext(responses, None)
+                except TimeoutError:
+                    message = f"{self.endpoint.url} did not finish within {request.timeout_s:g} s"
+                    raise DeadlineError(message) from None
+                if pieces is None:
+                    break
+                num_unfinished -= sum(1 for piece in pieces if piece.finish_reason)
+                yield pieces
+        if num_unfinished > 0:
+            raise UnavailableError(f"{self.endpoint.url} stopped before its reply was finished")
+
+    @abstractmethod
+    def _exchange(self, request: Request) -> AsyncGenerator[list[Piece], None]: ...
+
+    @abstractmethod
+    async def is_ready(self) -> bool:
+        """Whether the model can take requests now. A server that cannot be reached is not."""
+
+    @abstractmethod
+    async def aclose(self) -> None: ...
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+
+def key_refused(endpoint: Endpoint) -> AuthenticationError:
+    if endpoint.api_key:
+        return AuthenticationError(f"{endpoint.url} did not accept the API key")
+    return AuthenticationError(
+        f"{endpoint.url} needs an API key: set JACKSTAY_API_KEY or JACKSTAY_API_KEY_FILE"
+    )
+
+
+def unreachable(endpoint: Endpoint, cause: str) -> UnavailableError:
+    return UnavailableError(f"no answer from {endpoint.url}; is the server running? ({cause})")

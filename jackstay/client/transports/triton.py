@@ -1,0 +1,34 @@
+"""What Triton's two protocols have in common."""
+
+import re
+from typing import Any
+
+from jackstay import errors
+from jackstay.wire import MODEL_NAMES, OUTPUTS, Piece, Request
+
+DEFAULT_MODEL = MODEL_NAMES[0]
+
+# Triton's own words for a server that is starting, full or going away. A gRPC stream gives no code.
+_PASSING_STATE = re.compile(
+    r"not ready|not at ready state|no available versions|shutting down|[Ss]erver is stopping"
+    r"|maximum queue size|not healthy"
+)
+
+
+def input_values(request: Request) -> dict[str, Any]:
+    """The tensors to send. Triton refuses an empty one, which means the same as none."""
+    return {name: value for name, value in vars(request).items() if value not in (None, [])}
+
+
+def to_pieces(columns: dict[str, Any]) -> list[Piece]:
+    """Turn output tensors, each a sequence with one element per piece, into pieces."""
+    names = [name for name in columns if name in OUTPUTS]
+    rows = zip(*(columns[name] for name in names), strict=True)
+    return [Piece(**dict(zip(names, row, strict=True))) for row in rows]
+
+
+def read_error(
+    message: str, untagged: type[errors.JackstayError] = errors.ServerError
+) -> errors.JackstayError:
+    is_passing = _PASSING_STATE.search(message)
+    return errors.from_wire(message, errors.UnavailableError if is_passing else untagged)

@@ -1,0 +1,38 @@
+"""Triton's HTTP. Whole replies use `/generate_stream` too, where leaving cancels the request."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from urllib.parse import quote
+
+from jackstay.client.transports.base import Transport
+from jackstay.client.transports.endpoint import Endpoint
+from jackstay.client.transports.http import HttpSession
+from jackstay.client.transports.triton import DEFAULT_MODEL, input_values, to_pieces
+from jackstay.errors import JackstayError
+from jackstay.wire import Piece, Request
+
+
+class TritonHttp(Transport):
+    def __init__(self, endpoint: Endpoint, model: str | None) -> None:
+        super().__init__(endpoint)
+        self._session = HttpSession(endpoint)
+        self._model_path = f"/v2/models/{quote(model or DEFAULT_MODEL, safe='')}"
+
+    async def _exchange(self, request: Request) -> AsyncGenerator[list[Piece], None]:
+        events = self._session.post(f"{self._model_path}/generate_stream", input_values(request))
+        async with aclosing(events):
+            async for event in events:
+                # Triton writes a tensor of one element as a scalar.
+                columns = {k: v if isinstance(v, list) else [v] for k, v in event.items()}
+                if pieces := to_pieces(columns):
+                    yield pieces
+
+    async def is_ready(self) -> bool:
+        try:
+            await self._session.get(f"{self._model_path}/ready")
+        except JackstayError:
+            return False
+        return True
+
+    async def aclose(self) -> None:
+        await self._session.aclose()

@@ -1,0 +1,1 @@
+"""Continuous batching on OpenVINO's paged attention, for machines without a GPU."""

@@ -1,0 +1,96 @@
+"""One job's progress: what it may say next, what its guide forces, and when it is over."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jackstay.guides.compiled import Matcher
+from jackstay.runtimes.cpu.sampler import Mask, Sampler
+from jackstay.runtimes.cpu.scheduler import Sequence
+from jackstay.runtimes.protocol import Job, Update
+from jackstay.wire import FinishReason
+
+
+class Decision(NamedTuple):
+    """A place where the model chooses: after this many tokens, among those of the mask."""
+
+    position: int
+    mask: Mask | None
+
+
+class Cursor:
+    """Tokens, and the grammar's state after them. A fork can run ahead on guesses."""
+
+    def __init__(
+        self, job: Job, tokens: list[int], matcher: Matcher | None, num_logits: int, jumps: bool
+    ) -> None:
+        self.tokens = tokens
+        self.finish_reason: FinishReason | None = None
+        self.num_forced = 0
+        self._job = job
+        self._matcher = matcher
+        self._num_logits = num_logits
+        self._jumps = jumps
+
+    def fork(self) -> "Cursor":
+        matcher = self._matcher and self._matcher.fork()
+        return Cursor(self._job, self.tokens.copy(), matcher, self._num_logits, self._jumps)
+
+    def compute_decision(self) -> Decision:
+        if self._matcher is None:
+            return Decision(len(self.tokens), None)
+        bitmask = np.empty(-(-self._num_logits // 32), np.int32)
+        self._matcher.fill_bitmask(bitmask)
+        bits = np.unpackbits(bitmask.view(np.uint8), count=self._num_logits, bitorder="little")
+        return Decision(len(self.tokens), bits.view(np.bool_))
+
+    def accept(self, token: int) -> None:
+        if token in self._job.end_token_ids:
+            self.finish_reason = "stop"
+        else:
+            self._append([token])
+            self.jump_forward()
+
+    def jump_forward(self) -> None:
+        """Append what the grammar forces, and see whether that ends the reply."""
+        room = len(self._job.prompt) + self._job.max_tokens - len(self.tokens)
+        if self._matcher and self._jumps and room:
+            forced = self._matcher.compute_forced_tokens()[:room]
+            self._append(forced)
+            self.num_forced += len(forced)
+            room -= len(forced)
+        if self._matcher and self._matcher.is_finished():
+            self.finish_reason = "stop"
+        elif not room:
+            self.finish_reason = "length"
+
+    def _append(self, token_ids: list[int]) -> None:
+        if self._matcher and token_ids:
+            self._matcher.consume(token_ids)
+        self.tokens += token_ids
+
+
+class Decoding:
+    def __init__(self, job: Job, num_logits: int, jump_forward: bool) -> None:
+        self.job = job
+        self.sequence = Sequence(list(job.prompt))
+        matcher = job.guide.new_matcher() if job.guide else None
+        # Only the sampler knows bad words, so with them every token goes through it.
+        jumps = jump_forward and not job.sampling.bad_words
+        self.cursor = Cursor(job, self.sequence.tokens, matcher, num_logits, jumps)
+        self.cursor.jump_forward()
+        self._sampler = Sampler(job)
+        self._num_reported = len(job.prompt)
+
+    def choose(self, logits: NDArray[np.float32], mask: Mask | None) -> int:
+        token = self._sampler.pick(logits, mask, self.cursor.tokens)
+        self.cursor.accept(token)
+        return token
+
+    def take_update(self) -> Update:
+        """What has happened since the last call."""
+        token_ids = self.cursor.tokens[self._num_reported :]
+        self._num_reported += len(token_ids)
+        num_cached = min(self.sequence.num_cached or 0, len(self.job.prompt))
+        return Update(token_ids, self.cursor.finish_reason, num_cached, self.cursor.num_forced)

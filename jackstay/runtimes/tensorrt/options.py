@@ -1,6 +1,8 @@
 """Settings of the TensorRT-LLM runtimes. Each field is also a flag of `jackstay serve`."""
 
-from pydantic import BaseModel, ConfigDict, Field
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat
 
 
 class GpuOptions(BaseModel):
@@ -8,3 +10,7 @@ class GpuOptions(BaseModel):
 
     kv_cache_fraction: float = Field(0.9, gt=0, lt=1)
     """Share of the free GPU memory that the KV cache takes."""
+    grammar_engine: Literal["xgrammar", "llguidance"] = "xgrammar"
+    """The server's one grammar engine. Only `pytorch` has llguidance."""
+    stall_timeout_s: PositiveFloat = 180
+    """How long TensorRT-LLM may owe a token before it counts as stuck."""

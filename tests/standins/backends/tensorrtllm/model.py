@@ -1,0 +1,157 @@
+"""Triton's C++ `tensorrtllm` backend, as a Python-based backend with the same tensors."""
+
+import json
+import os
+import threading
+from datetime import timedelta
+from pathlib import Path
+
+import numpy as np
+import triton_python_backend_utils as pb_utils
+from tensorrt_llm.bindings import executor as trtllm
+
+FINAL = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
+MODEL_TYPES = ("inflight_fused_batching", "inflight_batching", "v1", "V1")
+GUIDE_TYPES = ("json", "json_schema", "regex", "ebnf_grammar")
+TRUE = ("true", "True", "TRUE", "1")
+FALSE = ("false", "False", "FALSE", "0")
+SAMPLING_INPUTS = {
+    "top_k": "runtime_top_k",
+    "top_p": "runtime_top_p",
+    **{name: name for name in ("seed", "temperature", "min_tokens")},
+    **{f"{kind}_penalty": f"{kind}_penalty" for kind in ("repetition", "presence", "frequency")},
+}
+
+
+class TritonPythonModel:
+    def initialize(self, args):
+        config = json.loads(args["model_config"])
+        params = {key: value["string_value"] for key, value in config["parameters"].items()}
+        trtllm.check(params["gpt_model_type"] in MODEL_TYPES, "Invalid gpt_model_type")
+        self.is_decoupled = pb_utils.using_decoupled_model_transaction_policy(config)
+        self.excludes_input = params.get("exclude_input_in_output") in TRUE
+        fraction = params.get("kv_cache_free_gpu_mem_fraction", "0.9")
+        self.executor = trtllm.Executor(
+            params["gpt_model_path"],
+            trtllm.ModelType.DECODER_ONLY,
+            trtllm.ExecutorConfig(
+                enable_chunked_context=params.get("enable_chunked_context") in TRUE,
+                kv_cache_config=trtllm.KvCacheConfig(
+                    enable_block_reuse=params.get("enable_kv_cache_reuse") not in FALSE,
+                    free_gpu_memory_fraction=float(fraction),
+                ),
+                guided_decoding_config=read_guided_config(params),
+            ),
+        )
+        if not self.executor.can_enqueue_requests():
+            self.executor.shutdown()
+            os._exit(0)
+        self.calls = {}
+        self.lock = threading.Lock()
+        self.stopping = threading.Event()
+        self.thread = threading.Thread(target=self.forward_responses)
+        self.thread.start()
+
+    def execute(self, requests):
+        for request in requests:
+            sender = request.get_response_sender()
+            try:
+                with self.lock:
+                    self.enqueue(request, sender)
+            except Exception as error:
+                fail(sender, str(error))
+
+    def enqueue(self, request, sender):
+        tensors = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
+        values = {name: array.item() for name, array in tensors.items() if array.size == 1}
+        triton_id = request.request_id()
+        if values.get("stop"):
+            trtllm.check(triton_id, "Trying to stop a request but request ID is not provided")
+            for request_id, (other_id, _) in self.calls.items():
+                if other_id == triton_id:
+                    self.executor.cancel_request(request_id)
+            sender.send(pb_utils.InferenceResponse([]), FINAL)
+            return
+        outputs = {"output_ids", "sequence_length"}
+        trtllm.check(outputs <= set(request.requested_output_names()), f"{outputs} must be present")
+        trtllm.check(self.is_decoupled or not values.get("streaming"), "Streaming needs decoupled")
+        if values.get("runtime_top_p", 1) <= 0:
+            del values["runtime_top_p"]
+        sampling = {name: values.get(source) for name, source in SAMPLING_INPUTS.items()}
+        excludes_input = values.get("exclude_input_in_output", self.excludes_input)
+        request_id = self.executor.enqueue_request(
+            trtllm.Request(
+                tensors["input_ids"][0].tolist(),
+                values["request_output_len"],
+                streaming=values.get("streaming", False),
+                sampling_config=trtllm.SamplingConfig(values.get("beam_width", 1), **sampling),
+                output_config=trtllm.OutputConfig(exclude_input_from_output=excludes_input),
+                end_id=values.get("end_id"),
+                bad_words=read_words(tensors.get("bad_words_list")),
+                stop_words=read_words(tensors.get("stop_words_list")),
+                guided_decoding_params=read_guide(values),
+            )
+        )
+        self.calls[request_id] = triton_id, sender
+
+    def forward_responses(self):
+        while not self.stopping.is_set():
+            for response in self.executor.await_responses(timeout=timedelta(milliseconds=100)):
+                is_final = response.has_error() or response.result.is_final
+                with self.lock:
+                    _, sender = self.calls[response.request_id]
+                    if is_final:
+                        del self.calls[response.request_id]
+                if response.has_error():
+                    fail(sender, f"Executor failed process requestId: {response.error_msg}")
+                    continue
+                beams = response.result.output_token_ids
+                tensors = [
+                    pb_utils.Tensor("output_ids", np.array([beams], np.int32)),
+                    pb_utils.Tensor("sequence_length", np.array([[len(beams[0])]], np.int32)),
+                ]
+                sender.send(pb_utils.InferenceResponse(tensors), FINAL if is_final else 0)
+
+    def finalize(self):
+        self.stopping.set()
+        self.thread.join()
+        self.executor.shutdown()
+
+
+def fail(sender, message):
+    sender.send(pb_utils.InferenceResponse(error=pb_utils.TritonError(message)), FINAL)
+
+
+def read_guided_config(params):
+    """All three keys must exist. Without a value, guides are off and nothing says so."""
+    keys = ("guided_decoding_backend", "xgrammar_tokenizer_info_path", "tokenizer_dir")
+    backend, path, _ = (params[key] for key in keys)
+    if any(not value or value.startswith("${") for value in (backend, path)):
+        return None
+    trtllm.check(backend == "xgrammar", "Guided decoding is only supported with xgrammar")
+    info = json.loads(Path(path).read_text())
+    trtllm.check(None not in info["stop_token_ids"], "type must be number, but is null")
+    return trtllm.GuidedDecodingConfig(
+        trtllm.GuidedDecodingConfig.GuidedDecodingBackend.XGRAMMAR,
+        *(info[key] for key in ("encoded_vocab", "tokenizer_str", "stop_token_ids")),
+    )
+
+
+def read_guide(values):
+    """Any other guide type runs unguided, with no error."""
+    kind = values.get("guided_decoding_guide_type", b"").decode()
+    if kind not in GUIDE_TYPES:
+        return None
+    guide = values.get("guided_decoding_guide")
+    guide_type = trtllm.GuidedDecodingParams.GuideType[kind.upper()]
+    return trtllm.GuidedDecodingParams(guide_type, guide and guide.decode())
+
+
+def read_words(tensor):
+    if tensor is None:
+        return None
+    tokens, offsets = tensor[0].tolist()
+    ends = [end for end in offsets if end != -1]
+    trtllm.check(offsets[: len(ends)] == sorted(set(ends)), "Sparse list offsets must increase")
+    trtllm.check(max(ends, default=0) <= len(tokens), "Sparse list offset is out of bounds")
+    return [tokens[start:end] for start, end in zip([0, *ends], ends, strict=False)]

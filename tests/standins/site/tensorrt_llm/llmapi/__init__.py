@@ -1,0 +1,13 @@
+from .llm import LLM, RequestError, RequestOutput
+from .params import GuidedDecodingParams, KvCacheConfig, QuantAlgo, QuantConfig, SamplingParams
+
+__all__ = [
+    "LLM",
+    "GuidedDecodingParams",
+    "KvCacheConfig",
+    "QuantAlgo",
+    "QuantConfig",
+    "RequestError",
+    "RequestOutput",
+    "SamplingParams",
+]

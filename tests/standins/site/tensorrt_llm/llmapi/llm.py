@@ -1,0 +1,166 @@
+"""The PyTorch runtime's `LLM`."""
+
+import asyncio
+import json
+from dataclasses import dataclass, field, replace
+
+import standin_machine as machine
+
+from ..bindings import executor as trtllm
+from .params import KvCacheConfig
+
+REASONS = {"END_ID": "stop", "STOP_WORDS": "stop", "LENGTH": "length", "CANCELLED": "cancelled"}
+ARGUMENTS = {
+    "pipeline_parallel_size": 1,
+    "max_batch_size": 2048,
+    "max_seq_len": None,
+    "max_num_tokens": 8192,
+    "enable_chunked_prefill": False,
+    "kv_cache_config": KvCacheConfig(),
+    "guided_decoding_backend": None,
+    "sampler_type": "auto",
+}
+
+
+class RequestError(RuntimeError):
+    pass
+
+
+@dataclass
+class CompletionOutput:
+    index: int = 0
+    token_ids: list = field(default_factory=list)
+    finish_reason: str | None = None
+
+
+class RequestOutput:
+    """Like upstream's, it can be awaited only if it was made on a running event loop."""
+
+    def __init__(self, batcher, request):
+        self.outputs = [CompletionOutput()]
+        self.finished = False
+        self.cached_tokens = 0
+        self._batcher = batcher
+        self._responses = asyncio.Queue()
+        loop = asyncio.get_running_loop()
+        self.request_id = batcher.enqueue(
+            request,
+            lambda response: loop.call_soon_threadsafe(self._responses.put_nowait, response),
+        )
+
+    def abort(self):
+        self._batcher.cancel(self.request_id)
+
+    def __aiter__(self):
+        return self
+
+    async def __anext__(self):
+        if self.finished:
+            raise StopAsyncIteration
+        response = await self._responses.get()
+        if response.has_error():
+            raise RequestError(response.error_msg)
+        result, output = response.result, self.outputs[0]
+        output.token_ids += result.output_token_ids[0]
+        output.finish_reason = REASONS.get(result.finish_reasons[0].name)
+        self.finished, self.cached_tokens = result.is_final, result._num_cached_tokens
+        return self
+
+
+class LLM:
+    def __init__(
+        self,
+        model,
+        tokenizer=None,
+        trust_remote_code=False,
+        tensor_parallel_size=1,
+        dtype="auto",
+        revision=None,
+        **kwargs,
+    ):
+        from transformers import AutoModelForCausalLM, AutoTokenizer
+
+        from .._batcher import Batcher
+        from .._grammars import Grammars
+
+        for name in kwargs.keys() - ARGUMENTS.keys():
+            raise ValueError(f"LLM got invalid argument: {name}")
+        self._args = args = ARGUMENTS | kwargs
+        if None in (args["max_batch_size"], args["max_num_tokens"]):
+            raise ValueError("max_batch_size and max_num_tokens must be numbers")
+        if args["sampler_type"] == "TRTLLMSampler" and machine.read("version") >= "1.4":
+            raise ValueError("sampler_type='TRTLLMSampler' has been removed")
+        if tensor_parallel_size * args["pipeline_parallel_size"] > machine.read("num_gpus"):
+            raise RuntimeError("CUDA error: invalid device ordinal")
+        machine.record("llm", tensor_parallel_size=tensor_parallel_size, dtype=dtype, **args)
+
+        self.tokenizer = AutoTokenizer.from_pretrained(model)
+        network = AutoModelForCausalLM.from_pretrained(model).float()
+        grammars = None
+        if args["guided_decoding_backend"]:
+            vocab = self.tokenizer.get_vocab()
+            grammars = Grammars(
+                args["guided_decoding_backend"],
+                encoded_vocab=sorted(vocab, key=vocab.get),
+                tokenizer_str=self.tokenizer.backend_tokenizer.to_str(),
+                stop_token_ids=[self.tokenizer.eos_token_id],
+                vocab_size=network.config.vocab_size,
+            )
+        max_seq_len = args["max_seq_len"] or network.config.max_position_embeddings
+        self._batcher = Batcher(
+            network,
+            grammars,
+            max_batch_size=args["max_batch_size"],
+            max_seq_len=max_seq_len,
+            max_prompt_len=max_seq_len - 1,
+            reuses_blocks=args["kv_cache_config"].enable_block_reuse,
+            is_pytorch=True,
+        )
+
+    def generate_async(self, inputs, sampling_params=None, *, streaming=False):
+        args, params = self._args, sampling_params
+        if not args["enable_chunked_prefill"] and len(inputs) > args["max_num_tokens"]:
+            raise ValueError("The sum of prompt length and query length exceeds max_num_tokens")
+        if params.end_id is None:
+            params._setup(self.tokenizer)
+        sampling = trtllm.SamplingConfig(
+            **{name: getattr(params, name) for name in trtllm.SamplingConfig.SHARED_WITH_LLM_API}
+        )
+        bad_words = params._get_bad_words()
+        if args["sampler_type"] != "TRTLLMSampler":
+            if sampling.temperature and not sampling.top_p:
+                sampling = replace(sampling, top_p=1.0)
+            if machine.read("version") < "1.4":  # The default sampler drops these without a word.
+                dropped = ("repetition_penalty", "presence_penalty", "frequency_penalty", "min_p")
+                sampling, bad_words = replace(sampling, **dict.fromkeys(dropped)), []
+        request = trtllm.Request(
+            inputs,
+            params.max_tokens,
+            streaming=streaming,
+            sampling_config=sampling,
+            output_config=trtllm.OutputConfig(exclude_input_from_output=True),
+            end_id=params.end_id,
+            bad_words=bad_words,
+            stop_words=[[token] for token in params.stop_token_ids or []],
+            guided_decoding_params=self._translate(params.guided_decoding),
+        )
+        return RequestOutput(self._batcher, request)
+
+    def _translate(self, guide):
+        if guide is None or not self._args["guided_decoding_backend"]:
+            return None
+        types = trtllm.GuidedDecodingParams.GuideType
+        if guide.json_object:
+            return trtllm.GuidedDecodingParams(types.JSON)
+        if guide.json is not None:
+            schema = guide.json if isinstance(guide.json, str) else json.dumps(guide.json)
+            return trtllm.GuidedDecodingParams(types.JSON_SCHEMA, schema)
+        if guide.regex is not None:
+            return trtllm.GuidedDecodingParams(types.REGEX, guide.regex)
+        return trtllm.GuidedDecodingParams(types.EBNF_GRAMMAR, guide.grammar)
+
+    def _check_health(self):
+        return self._batcher.is_running()
+
+    def shutdown(self):
+        self._batcher.shutdown()

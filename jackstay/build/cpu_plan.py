@@ -1,0 +1,48 @@
+"""The build of the `cpu` backend."""
+
+from pathlib import Path
+
+from jackstay.build import openvino_engine
+from jackstay.build.cache import Recipe
+from jackstay.build.checkpoint import Checkpoint
+from jackstay.build.options import BuildOptions
+from jackstay.build.plan import Plan, refuse_options
+from jackstay.errors import SetupError
+
+
+def plan_cpu_engine(checkpoint: Checkpoint, options: BuildOptions) -> Plan:
+    precision = choose_precision(options)
+    openvino_engine.check_supported(checkpoint.config)
+
+    def make(output: Path, _scratch: Path) -> None:
+        try:
+            openvino_engine.export_engine(checkpoint.folder, output, precision)
+        except ModuleNotFoundError as error:
+            raise SetupError(
+                f"The cpu backend needs {error.name}. Install jackstay with its `cpu` extra."
+            ) from error
+
+    recipe = Recipe(
+        kind="openvino",
+        model=checkpoint.hub_id or checkpoint.name,
+        revision=checkpoint.revision,
+        settings={"format": openvino_engine.ENGINE_FORMAT, "precision": precision},
+    )
+    return Plan(recipe, [f"export the weights for OpenVINO as {precision}"], make)
+
+
+def choose_precision(options: BuildOptions) -> openvino_engine.Precision:
+    if (options.tensor_parallel or 1) * (options.pipeline_parallel or 1) > 1:
+        raise SetupError("--tensor-parallel and --pipeline-parallel need a GPU backend.")
+    refuse_options(options, ["max_num_tokens", "calibration_dataset"], "it is for GPU backends")
+    if options.dtype not in ("auto", "float32"):
+        raise SetupError(f"The cpu backend has no --dtype {options.dtype}; it has float32.")
+    match options.quantization or ("int8" if options.dtype == "auto" else "none"):
+        case "int8":
+            return "int8"
+        case "none":
+            return "float32"
+        case other:
+            raise SetupError(
+                f"The cpu backend has no --quantization {other}; it has int8 and none."
+            )

@@ -1,0 +1,118 @@
+"""Downloads from the Hugging Face hub, which a warm cache makes no contact with."""
+
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import huggingface_hub as hf
+from huggingface_hub import constants, errors
+
+from jackstay.build import checkpoint
+from jackstay.build.cache import cache_dir, remember
+from jackstay.build.progress import report
+from jackstay.errors import SetupError, UnavailableError
+
+constants.HF_HUB_DISABLE_TELEMETRY = True
+
+
+def download(hub_id: str, revision: str | None, weights: bool, trust_remote_code: bool) -> Path:
+    """The snapshot's folder, with the files that are needed. A cached branch is not refreshed."""
+    with _explained(hub_id, revision):
+        cached = hf.try_to_load_from_cache(hub_id, "config.json", revision=revision)
+        if not isinstance(cached, str):
+            cached = hf.hf_hub_download(hub_id, "config.json", revision=revision)
+    folder = Path(cached).parent.absolute()
+
+    def fetch(names: list[str]) -> None:
+        for name in names:
+            if not (folder / name).is_file():
+                with _explained(hub_id, revision):
+                    hf.hf_hub_download(hub_id, name, revision=folder.name)
+
+    names = _list_files(hub_id, folder, weights, trust_remote_code)
+    fetch(checkpoint.metadata_files(names, trust_remote_code))
+    if weights and (entry := checkpoint.weights_entry(names)):
+        if not (folder / entry).is_file():
+            report(f"Downloading the weights of {hub_id}")
+        fetch([entry])
+        fetch(checkpoint.shard_files(folder / entry))
+    return folder
+
+
+def _list_files(hub_id: str, folder: Path, weights: bool, trust_remote_code: bool) -> list[str]:
+    """The commit's files. The list is stored first, so that a broken download gets finished."""
+    listing = cache_dir() / "listings" / folder.name
+    present = checkpoint.list_files(folder)
+    is_usable = checkpoint.has_vocabulary(present) and (
+        not weights or checkpoint.weights_entry(present) is not None
+    )
+    if not listing.exists() and is_usable and not trust_remote_code and _lacks_nothing(folder):
+        return present
+
+    def ask_hub() -> str:
+        with _explained(hub_id, folder.name):
+            files = hf.model_info(hub_id, revision=folder.name, timeout=30).siblings or []
+        return "\n".join(file.rfilename for file in files)
+
+    try:
+        return remember(listing, ask_hub).splitlines()
+    except UnavailableError:
+        if not is_usable:
+            raise
+        return present
+
+
+def _lacks_nothing(folder: Path) -> bool:
+    """Whether another program's download holds the optional files that change a model's replies."""
+    tokenizer_config = folder / "tokenizer_config.json"
+    return (
+        (folder / "generation_config.json").is_file()
+        and tokenizer_config.is_file()
+        and (
+            (folder / "chat_template.jinja").is_file()
+            or "chat_template" in checkpoint.read_json(tokenizer_config)
+        )
+    )
+
+
+@contextmanager
+def _explained(hub_id: str, revision: str | None) -> Iterator[None]:
+    login = "run `hf auth login` or set HF_TOKEN"
+    try:
+        yield
+    except errors.GatedRepoError as error:
+        raise SetupError(
+            f"{hub_id} is gated. Accept its terms at {constants.ENDPOINT}/{hub_id}, then {login}."
+        ) from error
+    except errors.RepositoryNotFoundError as error:
+        raise SetupError(
+            f"{hub_id} is neither a folder here nor a model on the hub. "
+            f"Check its spelling; if it is private, {login}."
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise SetupError(f"{hub_id} has no branch, tag or commit named {revision}.") from error
+    # The client's transport, and so the base class of its errors, differs between its releases.
+    except Exception as error:
+        cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
+        status = getattr(getattr(cause, "response", None), "status_code", None)
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES):
+            raise SetupError(
+                f"Cannot store {hub_id} in {constants.HF_HUB_CACHE}: {error}. "
+                "Make room there, or set HF_HOME to another folder."
+            ) from error
+        if status in (401, 403):
+            raise SetupError(
+                f"The hub refused access to {hub_id} (HTTP {status}). Check its spelling; if it is "
+                f"private or gated, {login} with a token that may read it."
+            ) from error
+        if status == 404:
+            raise SetupError(
+                f"The hub has no checkpoint in the transformers format at {hub_id}: config.json or "
+                "a file that it needs is missing. For a GGUF or LoRA repository, name the original."
+            ) from error
+        reason = "HF_HUB_OFFLINE is set" if constants.HF_HUB_OFFLINE else cause or error
+        raise UnavailableError(
+            f"{hub_id} is not fully cached, and {constants.ENDPOINT} cannot be reached ({reason}). "
+            "Try again when it can, or name a folder that holds the model."
+        ) from error

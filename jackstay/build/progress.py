@@ -1,0 +1,7 @@
+"""Notes on a build's progress."""
+
+import sys
+
+
+def report(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)

@@ -1,0 +1,90 @@
+"""From a `Deployment` to a Triton model repository."""
+
+import shutil
+from pathlib import Path
+
+from jackstay import wire
+from jackstay.build.engine_config import EngineConfig
+from jackstay.errors import SetupError
+from jackstay.repository.settings import SETTINGS_FILE, TOKENIZER_INFO_FILE, Deployment
+from jackstay.repository.templates import render_template
+
+_STAGING = ".jackstay-staging"
+_TEXT_MODELS = (
+    "tensorrt_llm_bls/config.pbtxt",
+    "tensorrt_llm_bls/1/model.py",
+    "ensemble/config.pbtxt",
+)
+_TOKEN_MODEL = Path("tensorrt_llm", "config.pbtxt")
+
+
+def write_repository(deployment: Deployment, output: Path) -> None:
+    """Write a new repository, or renew one of ours and keep what the user has added to it."""
+    output = output.absolute()
+    check_output(output)
+    try:
+        files = _render(deployment, output)
+        had_token_model = (output / TOKENIZER_INFO_FILE).exists()
+        if _TOKEN_MODEL in files and (output / _TOKEN_MODEL).exists() and not had_token_model:
+            raise SetupError(f"{output / _TOKEN_MODEL} was not written by jackstay. Move it away.")
+        _install(files, output)
+        if had_token_model and _TOKEN_MODEL not in files:
+            shutil.rmtree(output / _TOKEN_MODEL.parent)
+    except (OSError, UnicodeError) as error:
+        raise SetupError(f"Cannot write the model repository {output}: {error}") from error
+
+
+def check_output(output: Path) -> None:
+    if not output.exists() or (output / SETTINGS_FILE).is_file():
+        return
+    if not output.is_dir() or any(entry.name != _STAGING for entry in output.iterdir()):
+        raise SetupError(
+            f"{output} exists, and jackstay did not make it. Choose a new or an empty folder."
+        )
+
+
+def _render(deployment: Deployment, output: Path) -> dict[Path, bytes]:
+    """The files in the order of writing. The first marks the folder as ours."""
+    values = {"deployment": deployment, "inputs": wire.INPUTS, "outputs": wire.OUTPUTS}
+    files = {SETTINGS_FILE: f"{deployment.model_dump_json(indent=2)}\n".encode()}
+    for name in _TEXT_MODELS:
+        files[Path(name)] = render_template(name, **values).encode()
+    # Triton needs the version's folder, and git and image builders drop an empty one.
+    files[Path("ensemble", "1", ".keep")] = b""
+    if deployment.backend == "cpp":
+        files |= _render_token_model(deployment, output)
+    return files
+
+
+def _render_token_model(deployment: Deployment, output: Path) -> dict[Path, bytes]:
+    if not (deployment.engine_dir and deployment.tokenizer_info):
+        raise SetupError("The cpp backend needs an engine and its tokenizer info.")
+    engine = EngineConfig.read(deployment.engine_dir)
+    config = render_template(
+        _TOKEN_MODEL.as_posix(),
+        deployment=deployment,
+        engine=engine,
+        logits_type="FP16" if engine.logits_dtype == "float16" else "FP32",
+        tokenizer_info=output / TOKENIZER_INFO_FILE,
+    )
+    return {
+        TOKENIZER_INFO_FILE: deployment.tokenizer_info.read_bytes(),
+        _TOKEN_MODEL: config.encode(),
+    }
+
+
+def _install(files: dict[Path, bytes], output: Path) -> None:
+    """Write all, then move all: a full disk changes nothing. `output` may be a mount point."""
+    staging = output / _STAGING
+    try:
+        for path, content in files.items():
+            (staging / path).parent.mkdir(parents=True, exist_ok=True)
+            (staging / path).write_bytes(content)
+        for path in files:
+            if not (output / path.parts[0]).exists():
+                (staging / path.parts[0]).rename(output / path.parts[0])
+            elif (staging / path).exists():
+                (output / path).parent.mkdir(exist_ok=True)
+                (staging / path).replace(output / path)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)

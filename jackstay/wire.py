@@ -1,4 +1,4 @@
-"""The tensors of `ensemble` and `tensorrt_llm_bls`: one definition for server, clients and config."""
+"""The tensors of `ensemble` and `tensorrt_llm_bls`, defined once for server, clients and config."""
 
 from dataclasses import dataclass
 from typing import Annotated, Literal, NamedTuple
@@ -6,6 +6,9 @@ from typing import Annotated, Literal, NamedTuple
 from pydantic import BaseModel, ConfigDict, Field
 
 MODEL_NAMES = ("ensemble", "tensorrt_llm_bls")
+
+HEALTH_PROBE = "health_probe"
+"""A request with this parameter generates nothing, and fails if the runtime is dead or stuck."""
 
 FinishReason = Literal["stop", "length"]
 
@@ -20,6 +23,7 @@ class Tensor(NamedTuple):
 Text = Annotated[str | None, Tensor("BYTES")]
 Texts = Annotated[list[str] | None, Tensor("BYTES", (-1,))]
 Flag = Annotated[bool | None, Tensor("BOOL")]
+Off = Annotated[Literal[False] | None, Tensor("BOOL")]
 Int = Annotated[int | None, Tensor("INT32"), Field(lt=2**31)]
 Float = Annotated[float | None, Tensor("FP32")]
 
@@ -34,6 +38,8 @@ class Request(BaseModel):
     """Chat messages as a JSON array, in place of `text_input`."""
     tools: Text = None
     """OpenAI-style tools as a JSON array, shown to the model beside `messages`."""
+    reply_prefix: Text = None
+    """With `messages`: how the assistant's turn begins. The reply, and its guide, go on from it."""
     max_tokens: Int = Field(None, ge=1)
     stream: Flag = None
     timeout_s: Float = Field(None, gt=0)
@@ -65,10 +71,17 @@ class Request(BaseModel):
 
     end_id: Int = None
     pad_id: Int = None
-    beam_width: Int = Field(None, ge=1, le=1)
     exclude_input_in_output: Flag = None
     return_num_input_tokens: Flag = None
     return_num_output_tokens: Flag = None
+
+    # NVIDIA's clients send these by habit. Each is taken at the value that does nothing.
+    beam_width: Annotated[Literal[1] | None, Tensor("INT32")] = None
+    length_penalty: Annotated[Literal[0, 1] | None, Tensor("FP32")] = None
+    return_log_probs: Off = None
+    return_context_logits: Off = None
+    return_generation_logits: Off = None
+    return_perf_metrics: Off = None
 
 
 @dataclass(slots=True)

@@ -1,0 +1,55 @@
+"""A request's pieces on their way out: one response for a whole reply, few for a stream."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import replace
+
+from jackstay.wire import Piece
+
+Send = Callable[[list[Piece], bool], None]
+"""Takes the pieces of one response, and whether it is the last."""
+
+# A response costs Triton as much as dozens of tokens cost us. After the first, tokens that come
+# faster than this share one.
+_MIN_INTERVAL_S = 0.01
+
+
+class Outbox:
+    def __init__(self, send: Send, pieces: list[Piece], is_streamed: bool) -> None:
+        self._send = send
+        self._unfinished = pieces
+        self._is_streamed = is_streamed
+        self._loop = asyncio.get_running_loop()
+        self._timer: asyncio.TimerHandle | None = None
+        self._next_send_time = 0.0
+
+    def wake(self) -> None:
+        """Call after writing to a piece."""
+        if self._is_streamed and self._timer is None:
+            self._timer = self._loop.call_at(self._next_send_time, self._flush)
+
+    def finish(self) -> None:
+        """Send the rest, once every piece has its finish reason."""
+        self.close()
+        if self._is_streamed:
+            self._flush()
+        else:
+            self._send(self._unfinished, True)
+
+    def close(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+
+    def _flush(self) -> None:
+        self._timer = None
+        ready = [
+            piece
+            for piece in self._unfinished
+            if piece.text_output or piece.reasoning_output or piece.finish_reason
+        ]
+        self._unfinished = [piece for piece in self._unfinished if not piece.finish_reason]
+        for piece in ready:
+            # One piece a response: existing clients read only the first element.
+            self._send([replace(piece)], piece is ready[-1] and not self._unfinished)
+            piece.text_output = piece.reasoning_output = ""
+        self._next_send_time = self._loop.time() + _MIN_INTERVAL_S

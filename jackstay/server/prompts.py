@@ -1,0 +1,131 @@
+"""A request's text or chat as prompt tokens."""
+
+import json
+from functools import cached_property
+from typing import Any, Literal, NotRequired
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
+from typing_extensions import TypedDict
+
+from jackstay.errors import RequestError
+from jackstay.server.inputs import explain
+from jackstay.server.thinking import CLOSING, OPENING_TAG
+from jackstay.tokenizer import Json, Tokenizer
+from jackstay.wire import Request
+
+
+class _TextPart(TypedDict):
+    type: Literal["text"]
+    text: str
+
+
+@with_config(ConfigDict(extra="allow"))
+class _Function(TypedDict):
+    name: str
+    arguments: NotRequired[Json | str]
+
+
+@with_config(ConfigDict(extra="allow"))
+class _Tool(TypedDict):
+    """A tool, or a call of one."""
+
+    function: _Function
+
+
+@with_config(ConfigDict(extra="allow"))
+class _Message(TypedDict):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: NotRequired[str | list[_TextPart] | None]
+    tool_calls: NotRequired[list[_Tool] | None]
+
+
+_MESSAGES = TypeAdapter(list[_Message])
+_TOOLS = TypeAdapter(list[_Tool])
+
+
+def count_chars(request: Request) -> int:
+    texts = (request.text_input, request.messages, request.tools, request.reply_prefix)
+    return sum(map(len, filter(None, texts)))
+
+
+class PromptEncoder:
+    def __init__(self, tokenizer: Tokenizer, max_prompt_len: int) -> None:
+        self._tokenizer = tokenizer
+        self._max_prompt_len = max_prompt_len
+        # No longer text can fit, even with every character escaped in JSON as \uXXXX.
+        longest_token = max(map(len, tokenizer.token_bytes))
+        self._max_chars = max_prompt_len * max(longest_token, 32)
+
+    @cached_property
+    def template_opens_thinking(self) -> bool:
+        """Whether the chat template leaves the model inside its thinking block."""
+        try:
+            text = self._tokenizer.render_chat([{"role": "user", "content": "Hello"}])
+        except RequestError:
+            return False
+        return text.rstrip().endswith(OPENING_TAG)
+
+    def encode(self, request: Request, instruction: str, thinks: bool) -> list[int]:
+        """Blocks for about a microsecond a character."""
+        if (num_chars := count_chars(request) + len(instruction)) > self._max_chars:
+            raise self._too_long(request, f"{num_chars} characters")
+        if request.messages is None:
+            prompt = self._tokenizer.encode(_join(instruction, request.text_input or ""))
+        else:
+            prompt = self._encode_chat(request, instruction, thinks)
+        if len(prompt) > self._max_prompt_len:
+            raise self._too_long(request, f"{len(prompt)} tokens")
+        if not prompt:
+            raise RequestError("`text_input` is empty.")
+        return prompt
+
+    def _encode_chat(self, request: Request, instruction: str, thinks: bool) -> list[int]:
+        messages = [_plain(message) for message in _parse("messages", _MESSAGES, request.messages)]
+        if not messages:
+            raise RequestError("`messages` is empty.")
+        if instruction:
+            asked = next((m for m in reversed(messages) if m["role"] == "user"), messages[-1])
+            asked["content"] = _join(asked["content"], instruction)
+        tools = _parse("tools", _TOOLS, request.tools) if request.tools else None
+        reply_prefix = ""
+        if not thinks:
+            closing = CLOSING if self.template_opens_thinking else ""
+            reply_prefix = closing + (request.reply_prefix or "")
+        return self._tokenizer.encode_chat(messages, tools, reply_prefix)
+
+    def _too_long(self, request: Request, size: str) -> RequestError:
+        name = "text_input" if request.messages is None else "messages"
+        return RequestError(
+            f"The prompt in `{name}` has {size}, and this server takes {self._max_prompt_len} "
+            "tokens at most."
+        )
+
+
+def _join(*paragraphs: str) -> str:
+    return "\n\n".join(filter(None, paragraphs))
+
+
+def _parse(name: str, adapter: TypeAdapter[Any], text: str | None) -> list[Json]:
+    try:
+        return adapter.validate_json(text or "")
+    except ValidationError as error:
+        raise RequestError(explain(error, name)) from None
+
+
+def _plain(message: Json) -> Json:
+    """OpenAI's spellings of a message as chat templates expect them."""
+    content = message.get("content") or ""
+    if isinstance(content, list):
+        content = "\n".join(part["text"] for part in content)
+    for call in message.get("tool_calls") or ():
+        function = call["function"]
+        if isinstance(arguments := function.setdefault("arguments", {}), str):
+            try:
+                function["arguments"] = json.loads(arguments or "{}")
+            except (ValueError, RecursionError):
+                raise RequestError(
+                    "`messages` has a tool call whose arguments are not JSON."
+                ) from None
+    role = "system" if message["role"] == "developer" else message["role"]
+    present = {key: value for key, value in message.items() if value is not None}
+    return {**present, "role": role, "content": content}

@@ -1,0 +1,88 @@
+"""The request's path, with no Triton in it: admit, plan, generate, send."""
+
+import asyncio
+import time
+from collections.abc import Coroutine
+
+from jackstay.errors import DeadlineError, RequestError, ServerError, UnavailableError
+from jackstay.guides import Compiler
+from jackstay.runtimes.protocol import Runtime
+from jackstay.server.guiding import Guiding
+from jackstay.server.limits import Limits
+from jackstay.server.metrics import Metrics
+from jackstay.server.outbox import Outbox, Send
+from jackstay.server.plan import Planner
+from jackstay.server.sequence import Sequence, Shared
+from jackstay.tokenizer import Tokenizer
+from jackstay.wire import Piece, Request
+
+
+class Service:
+    def __init__(self, tokenizer: Tokenizer, runtime: Runtime, limits: Limits) -> None:
+        self.runtime = runtime
+        self.metrics = Metrics()
+        self._limits = limits
+        compiler = Compiler(
+            tokenizer,
+            engines=runtime.grammar_engines,
+            num_logits=runtime.num_logits,
+            as_text=runtime.takes_grammar_text,
+        )
+        self._guiding = Guiding(compiler, self.metrics)
+        self._planner = Planner(tokenizer, runtime, self._guiding, limits)
+        self._shared = Shared(tokenizer, runtime, self._guiding, self.metrics, limits)
+
+    async def answer(self, request: Request, send: Send) -> None:
+        """Send the reply, or raise `JackstayError`. Cancelling this frees the request's slots."""
+        num_sequences = request.num_return_sequences or 1
+        self._admit(num_sequences)
+        timeout_s = min(request.timeout_s or float("inf"), self._limits.request_timeout_s)
+        self.metrics.queue_depth += num_sequences
+        try:
+            async with asyncio.timeout(timeout_s):
+                await self._answer(request, num_sequences, send)
+        except TimeoutError:
+            raise DeadlineError(f"The request passed its deadline of {timeout_s:g} s.") from None
+        finally:
+            self.metrics.queue_depth -= num_sequences
+
+    def close(self) -> None:
+        self._guiding.close()
+        self.runtime.close()
+
+    def _admit(self, num_sequences: int) -> None:
+        capacity = self._limits.max_queue_size
+        if num_sequences > capacity:
+            raise RequestError(f"`num_return_sequences` must be at most {capacity} here.")
+        if self.metrics.queue_depth + num_sequences > capacity:
+            raise UnavailableError(f"The queue is full ({capacity} sequences). Try again shortly.")
+        try:
+            self.runtime.check_health()
+        except ServerError as error:
+            raise UnavailableError(str(error)) from None
+
+    async def _answer(self, request: Request, num_sequences: int, send: Send) -> None:
+        start_time = time.monotonic()
+        plan = await self._planner.plan(request)
+        echo = request.text_input if request.exclude_input_in_output is False else None
+        pieces = [
+            Piece(text_output=echo or "", sequence_index=index, num_input_tokens=len(plan.prompt))
+            for index in range(num_sequences)
+        ]
+        outbox = Outbox(send, pieces, bool(request.stream))
+        runs = [Sequence(self._shared, plan, p, outbox.wake, start_time).run() for p in pieces]
+        try:
+            await (runs[0] if num_sequences == 1 else _run_together(runs))
+            outbox.finish()
+        finally:
+            outbox.close()
+
+
+async def _run_together(runs: list[Coroutine[None, None, None]]) -> None:
+    """The first failure cancels the others, and is the request's."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            for run in runs:
+                group.create_task(run)
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None

@@ -1,7 +1,7 @@
 """What a runtime sees of a guide."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +10,13 @@ if TYPE_CHECKING:
     from jackstay.guides.guide import Guide
 
 Engine = Literal["llguidance", "xgrammar"]
+
+
+class Unmasked(NamedTuple):
+    """A keyword or a regex feature that only the final check enforces."""
+
+    keyword: str
+    place: str
 
 
 class Matcher(Protocol):
@@ -30,6 +37,9 @@ class Matcher(Protocol):
 
     def count_allowed(self, token_ids: Sequence[int]) -> int:
         """How many of these tokens could be consumed in a row. Changes nothing."""
+
+    def can_end(self) -> bool:
+        """Whether the text so far is a whole reply."""
 
     def is_finished(self) -> bool:
         """Whether nothing but an end token can follow."""
@@ -53,7 +63,13 @@ class CompiledGuide(Protocol):
     def is_exact(self) -> bool:
         """False where the masks are looser than the guide, so that the final check decides."""
 
+    @property
+    def unmasked(self) -> tuple[Unmasked, ...]: ...
+
     def new_matcher(self) -> Matcher: ...
 
     def allows(self, text: str) -> bool:
         """Whether the masks can produce this text as a whole reply."""
+
+    def find_mismatch(self, text: str) -> int | None:
+        """Where the token starts that the masks refuse: the text's length if they want more."""

@@ -1,0 +1,112 @@
+"""llguidance, which runs in this process under its own limits."""
+
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from numpy.typing import NDArray
+
+from jackstay.errors import GuideError
+from jackstay.guides.engines.vocabulary import Vocabulary, is_set
+
+_LIMITS = LLParserLimits(
+    max_items_in_row=20_000,
+    initial_lexer_fuel=20_000_000,
+    step_lexer_fuel=2_000_000,
+    step_max_items=500_000,
+    max_grammar_size=2_000_000,
+)
+
+
+class _Tokens:
+    """A vocabulary as `TokenizerWrapper` reads it."""
+
+    bos_token_id = None
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.eos_token_id = vocabulary.end_token_ids[0]
+        self.tokens = list(vocabulary.token_bytes)
+        self.tokens[self.eos_token_id] = b"\xff<end>"
+        self._vocabulary = vocabulary
+
+    def __call__(self, text: str) -> list[int]:
+        return self._vocabulary.tokenize(text)
+
+
+class LLGuidanceEngine:
+    def __init__(self, vocabulary: Vocabulary, default_limits: bool = False) -> None:
+        """`default_limits` are for grammars that another program will compile again."""
+        self._vocabulary = vocabulary
+        self._limits = None if default_limits else _LIMITS
+        self._tokenizer = LLTokenizer(
+            TokenizerWrapper(_Tokens(vocabulary)), slices=LLTokenizer.json_slices()
+        )
+
+    def compile(self, grammar: str) -> "LLGuidanceMatcher":
+        """A matcher at the start, to be forked. Releases the GIL."""
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=self._limits)
+        if matcher.is_error():
+            raise GuideError(f"llguidance cannot compile the guide: {_explain(matcher)}")
+        return LLGuidanceMatcher(matcher, self._vocabulary.end_token_ids)
+
+
+class LLGuidanceMatcher:
+    __slots__ = ("_end_token_ids", "_matcher")
+
+    def __init__(self, matcher: LLMatcher, end_token_ids: tuple[int, ...]) -> None:
+        self._matcher = matcher
+        self._end_token_ids = end_token_ids
+
+    def fill_bitmask(self, bitmask: NDArray[np.int32]) -> None:
+        self._matcher.unsafe_compute_mask_ptr(bitmask.ctypes.data, bitmask.nbytes)
+        self._raise_on_error()
+        if len(self._end_token_ids) > 1 and is_set(bitmask, self._end_token_ids[0]):
+            for token_id in self._end_token_ids[1:]:
+                bitmask.view(np.uint32)[token_id >> 5] |= np.uint32(1 << (token_id & 31))
+
+    def consume(self, token_ids: Sequence[int]) -> None:
+        self._matcher.consume_tokens(list(token_ids))
+        self._raise_on_error()
+
+    def compute_forced_tokens(self) -> list[int]:
+        return self._matcher.compute_ff_tokens()
+
+    def count_allowed(self, token_ids: Sequence[int]) -> int:
+        proposed = list(token_ids)
+        if self._end_token_ids[0] in proposed:
+            del proposed[proposed.index(self._end_token_ids[0]) :]
+        return 0 if self._matcher.is_stopped() else self._matcher.validate_tokens(proposed)
+
+    def can_end(self) -> bool:
+        return self._matcher.is_accepting()
+
+    def is_finished(self) -> bool:
+        self._raise_on_error()
+        return self._matcher.is_stopped()
+
+    def fork(self) -> "LLGuidanceMatcher":
+        return LLGuidanceMatcher(self._matcher.deep_copy(), self._end_token_ids)
+
+    def _raise_on_error(self) -> None:
+        if self._matcher.is_error():
+            raise GuideError(f"llguidance cannot go on with the guide: {_explain(self._matcher)}")
+
+
+def _explain(matcher: LLMatcher) -> str:
+    """The error without the dump of the parser's state."""
+    return matcher.get_error().partition("<state>")[0].strip()[:500]
+
+
+@cache
+def _load_byte_engine() -> LLGuidanceEngine:
+    return LLGuidanceEngine(Vocabulary.of_bytes())
+
+
+def find_lark_mismatch(grammar: str, text: str) -> int | None:
+    """The byte at which the text leaves the grammar, or None if it is a whole sentence."""
+    matcher, data = _load_byte_engine().compile(grammar), text.encode()
+    if (count := matcher.count_allowed(data)) < len(data):
+        return count
+    matcher.consume(data)
+    return None if matcher.can_end() else len(data)

@@ -1,0 +1,72 @@
+"""What the grammar engines need to know of a tokenizer."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(eq=False)
+class Vocabulary:
+    token_bytes: list[bytes]
+    """One entry per logit. It is empty for end tokens, other special tokens and padding."""
+    end_token_ids: tuple[int, ...]
+    encode: Callable[[str], list[int]] | None = field(default=None, repr=False)
+    """The model's own way to split a text."""
+
+    def __post_init__(self) -> None:
+        self._split_short = lru_cache(maxsize=8192)(self._split)
+
+    @classmethod
+    def of_bytes(cls) -> "Vocabulary":
+        return cls([*(bytes([byte]) for byte in range(256)), b""], end_token_ids=(256,))
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return Vocabulary, (self.token_bytes, self.end_token_ids)
+
+    def allocate_bitmask(self) -> NDArray[np.int32]:
+        return np.zeros(-(-len(self.token_bytes) // 32), np.int32)
+
+    def tokenize(self, text: str) -> list[int]:
+        """The tokens that spell exactly this text, as the model would in the middle of a reply."""
+        return list(self._split_short(text) if len(text) < 256 else self._split(text))
+
+    def _split(self, text: str) -> Sequence[int]:
+        data = text.encode()
+        if self.encode:
+            # Some tokenizers put a space before a text. Give them something else to put it before.
+            for lead in ("", "\x02", "\n"):
+                if token_ids := self._find_suffix(self.encode(lead + text), data, bool(lead)):
+                    return token_ids
+        return self._split_greedily(data)
+
+    def _find_suffix(self, token_ids: list[int], data: bytes, may_skip: bool) -> list[int] | None:
+        pieces = [
+            self.token_bytes[id_] if id_ < len(self.token_bytes) else b"" for id_ in token_ids
+        ]
+        for start in range(4 if may_skip else 1):
+            if all(pieces[start:]) and b"".join(pieces[start:]) == data:
+                return token_ids[start:]
+        return None
+
+    def _split_greedily(self, data: bytes) -> list[int]:
+        """For text that the tokenizer would normalise, or read as a special token."""
+        token_ids, start = [], 0
+        while start < len(data):
+            ends = range(min(len(data), start + 32), start, -1)
+            end = next((end for end in ends if data[start:end] in self._ids), None)
+            if end is None:
+                break
+            token_ids.append(self._ids[data[start:end]])
+            start = end
+        return token_ids
+
+    @cached_property
+    def _ids(self) -> dict[bytes, int]:
+        return {piece: id_ for id_, piece in enumerate(self.token_bytes)}
+
+
+def is_set(bitmask: NDArray[np.int32], token_id: int) -> bool:
+    return bool(bitmask[token_id >> 5] >> (token_id & 31) & 1)

@@ -1,0 +1,34 @@
+"""Guides from files."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from jackstay.errors import GuideError
+from jackstay.guides.guide import Guide
+
+_LARK_START = re.compile(r"^[ \t]*[?!]?start[ \t]*:(?!:=)", re.MULTILINE)
+
+
+def read_schema(path: Path, extra_properties: bool = False) -> Guide:
+    return _read(path, lambda source: Guide.json_schema(source, extra_properties))
+
+
+def read_grammar(path: Path) -> Guide:
+    return _read(path, parse_grammar)
+
+
+def parse_grammar(source: str) -> Guide:
+    """Lark if it has a rule `start:`, else EBNF."""
+    return Guide.lark(source) if _LARK_START.search(source) else Guide.ebnf(source)
+
+
+def _read(path: Path, parse: Callable[[str], Guide]) -> Guide:
+    try:
+        return parse(Path(path).read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise GuideError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise GuideError(f"{path} is not UTF-8 text; save it with that encoding") from None
+    except GuideError as error:
+        raise GuideError(f"{path}: {error}") from None

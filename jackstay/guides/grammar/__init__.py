@@ -1,0 +1,1 @@
+"""Grammars as expressions: read from regexes and EBNF, written as Lark or EBNF."""

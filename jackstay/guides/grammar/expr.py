@@ -1,0 +1,209 @@
+"""The expressions that every guide is translated to.
+
+Make them with the functions below, which simplify and intern: equal expressions are one object.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+from weakref import WeakValueDictionary
+
+from jackstay.errors import GuideError
+from jackstay.guides.limits import MAX_FORCED_CHARS, tick
+
+Ranges = tuple[tuple[int, int], ...]
+"""Sorted, separate, inclusive ranges of code points."""
+
+MAX_CODE_POINT = 0x10FFFF
+
+
+class Expr:
+    is_nullable = False
+    """Whether it matches the empty text without going through a rule."""
+    is_regular = True
+    """Whether it holds no rule."""
+    min_length = 0
+    """No match is shorter."""
+
+
+@dataclass(eq=False)
+class Text(Expr):
+    text: str
+
+    def __post_init__(self) -> None:
+        self.min_length = len(self.text)
+
+
+@dataclass(eq=False)
+class Chars(Expr):
+    ranges: Ranges
+    min_length = 1
+
+
+@dataclass(eq=False)
+class Seq(Expr):
+    items: tuple[Expr, ...]
+
+    def __post_init__(self) -> None:
+        self.is_nullable = True
+        for item in self.items:
+            self.is_nullable &= item.is_nullable
+            self.is_regular &= item.is_regular
+            self.min_length += item.min_length
+
+
+@dataclass(eq=False)
+class Alt(Expr):
+    items: tuple[Expr, ...]
+
+    def __post_init__(self) -> None:
+        self.is_nullable = any(item.is_nullable for item in self.items)
+        self.is_regular = all(item.is_regular for item in self.items)
+        self.min_length = min((item.min_length for item in self.items), default=0)
+
+
+@dataclass(eq=False)
+class Repeat(Expr):
+    item: Expr
+    low: int
+    high: int | None
+
+    def __post_init__(self) -> None:
+        self.is_nullable = self.low == 0
+        self.is_regular = self.item.is_regular
+        self.min_length = self.low * self.item.min_length
+
+
+@dataclass(eq=False)
+class Token(Expr):
+    """A regular expression that a lexer should read in one piece."""
+
+    item: Expr
+
+    def __post_init__(self) -> None:
+        self.is_nullable = self.item.is_nullable
+        self.min_length = self.item.min_length
+
+
+@dataclass(eq=False)
+class Intersection(Expr):
+    """The texts that match all of `includes` and none of `excludes`. Only Lark can spell it."""
+
+    includes: tuple[Expr, ...]
+    excludes: tuple[Expr, ...] = ()
+
+
+class Rule(Expr):
+    """The one expression that changes: its body is set later, and may hold the rule itself."""
+
+    is_regular = False
+
+    def __init__(self, body: Expr | None = None) -> None:
+        self.body = body or NOTHING
+
+
+_E = TypeVar("_E", bound=Expr)
+_interned: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
+
+
+def _make(kind: Callable[..., _E], *fields: Any) -> _E:
+    tick()
+    key = (kind, *fields)
+    if (expr := _interned.get(key)) is None:
+        expr = _interned[key] = kind(*fields)
+    return expr
+
+
+EMPTY: Expr = Seq(())
+NOTHING: Expr = Alt(())
+
+
+def text(literal: str) -> Expr:
+    return _make(Text, literal) if literal else EMPTY
+
+
+def chars(ranges: Iterable[tuple[int, int]]) -> Expr:
+    """One character of these ranges. Surrogates are left out, as UTF-8 has none."""
+    scalars = complement((*complement(ranges), (0xD800, 0xDFFF)))
+    return _make(Chars, scalars) if scalars else NOTHING
+
+
+def complement(ranges: Iterable[tuple[int, int]]) -> Ranges:
+    gaps, start = [], 0
+    for low, high in sorted(ranges):
+        if low > start:
+            gaps.append((start, low - 1))
+        start = max(start, high + 1)
+    if start <= MAX_CODE_POINT:
+        gaps.append((start, MAX_CODE_POINT))
+    return tuple(gaps)
+
+
+def seq(*items: Expr) -> Expr:
+    if NOTHING in items:
+        return NOTHING
+    kept = tuple(item for item in items if item is not EMPTY)
+    if len(kept) < 2:
+        return kept[0] if kept else EMPTY
+    return _make(Seq, kept)
+
+
+def alt(*items: Expr) -> Expr:
+    kept = dict.fromkeys(items)
+    kept.pop(NOTHING, None)
+    if len(kept) < 2:
+        return next(iter(kept), NOTHING)
+    return _make(Alt, tuple(kept))
+
+
+def repeat(item: Expr, low: int = 0, high: int | None = None) -> Expr:
+    if high is not None and high < low:
+        return NOTHING
+    if item is NOTHING:
+        return NOTHING if low else EMPTY
+    if item is EMPTY or high == 0:
+        return EMPTY
+    if low == high == 1:
+        return item
+    if item.is_nullable:
+        low = 0
+    if low * max(item.min_length, 1) > MAX_FORCED_CHARS:
+        raise GuideError(f"the guide demands a run of more than {MAX_FORCED_CHARS} characters")
+    if high is not None:
+        # Engines count in 32 bits, and no reply comes near this.
+        high = min(high, 2**30)
+    return _make(Repeat, item, low, high)
+
+
+def optional(item: Expr) -> Expr:
+    return repeat(item, 0, 1)
+
+
+def token(item: Expr) -> Expr:
+    if item in (EMPTY, NOTHING) or not item.is_regular:
+        return item
+    return _make(Token, item)
+
+
+def intersection(includes: Iterable[Expr], excludes: Iterable[Expr]) -> Expr:
+    return _make(Intersection, tuple(includes), tuple(excludes))
+
+
+def rewrite(expr: Expr, change: Callable[[Expr], Expr]) -> Expr:
+    """The same expression with each direct part changed. A rule has no direct parts."""
+    match expr:
+        case Seq(items):
+            return seq(*map(change, items))
+        case Alt(items):
+            return alt(*map(change, items))
+        case Repeat(item, low, high):
+            return repeat(change(item), low, high)
+        case Token(item):
+            return token(change(item))
+        case Intersection(includes, excludes):
+            return intersection(map(change, includes), map(change, excludes))
+    return expr
+
+
+ANY_CHAR = chars([(0, MAX_CODE_POINT)])
+ANY_TEXT = repeat(ANY_CHAR)

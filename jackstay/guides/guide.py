@@ -1,0 +1,156 @@
+"""A guide: what a reply must look like, as a plain value."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal, cast, get_args
+
+from jackstay.errors import CheckFailedError, GuideError
+from jackstay.guides.limits import (
+    MAX_CHECK_S,
+    MAX_COMPILE_S,
+    MAX_GUIDE_BYTES,
+    compute_time_left_s,
+    time_limit,
+)
+
+if TYPE_CHECKING:
+    from jackstay.guides.kinds import Reading
+
+Kind = Literal["json", "json_schema", "regex", "ebnf_grammar", "lark", "choice"]
+
+_INSTRUCTIONS: dict[Kind, str] = {
+    "json": "Answer with JSON only.",
+    "json_schema": "Answer with JSON only, following this JSON Schema:\n",
+    "regex": "Answer only with text that matches this regular expression:\n",
+    "ebnf_grammar": "Answer only with text that follows this EBNF grammar:\n",
+    "lark": "Answer only with text that follows this Lark grammar:\n",
+    "choice": "Answer with exactly one of these options, without the quotes:\n",
+}
+
+
+@dataclass(frozen=True)
+class Guide:
+    """Make one with a constructor below; each raises `GuideError` for a malformed guide."""
+
+    kind: Kind
+    source: str = ""
+    extra_properties: bool = False
+    """Whether an object that lists `properties` may have the other keys that its schema allows."""
+
+    @classmethod
+    def json(cls) -> "Guide":
+        """Any JSON object or array."""
+        return cls("json")
+
+    @classmethod
+    def json_schema(cls, schema: Any, extra_properties: bool = False) -> "Guide":
+        """`schema` is a dict, JSON text, a Pydantic model or any type that Pydantic describes."""
+        return cls._read("json_schema", _to_schema_text(schema), extra_properties)
+
+    @classmethod
+    def regex(cls, pattern: str) -> "Guide":
+        """The whole reply matches. `\\d`, `\\w` and `\\s` are ASCII."""
+        return cls._read("regex", pattern)
+
+    @classmethod
+    def ebnf(cls, grammar: str) -> "Guide":
+        """A grammar that starts at the rule `root`."""
+        return cls._read("ebnf_grammar", grammar)
+
+    @classmethod
+    def lark(cls, grammar: str) -> "Guide":
+        """A grammar in llguidance's dialect of Lark. It is first read when it is compiled."""
+        return cls._read("lark", grammar)
+
+    @classmethod
+    def choice(cls, options: Iterable[str]) -> "Guide":
+        """Exactly one of these texts."""
+        if isinstance(options, str):
+            raise GuideError("a choice takes a list of options, not one string")
+        return cls._read("choice", _dump(list(options), "the options"))
+
+    @classmethod
+    def from_wire(cls, kind: str, source: str | None, extra_properties: bool = False) -> "Guide":
+        """Takes no time: what the source says is only read when the guide is used."""
+        if kind not in get_args(Kind):
+            kinds = ", ".join(get_args(Kind))
+            raise GuideError(f"unknown guide type {kind[:50]!r}; the types are {kinds}")
+        if kind == "json":
+            if source and source.strip():
+                raise GuideError("the guide type json takes no guide; for a schema use json_schema")
+            return cls.json()
+        if not isinstance(source, str) or not source:
+            raise GuideError(f"the {kind} guide is empty: it must be a text")
+        try:
+            num_bytes = len(source.encode())
+        except UnicodeEncodeError as error:
+            raise GuideError(f"the guide is not valid Unicode at position {error.start}") from None
+        if num_bytes > MAX_GUIDE_BYTES:
+            raise GuideError(f"the guide has {num_bytes} bytes; the limit is {MAX_GUIDE_BYTES}")
+        return cls(cast(Kind, kind), source, extra_properties and kind == "json_schema")
+
+    @classmethod
+    def _read(cls, kind: Kind, source: str, extra_properties: bool = False) -> "Guide":
+        guide = cls.from_wire(kind, source, extra_properties)
+        _ = guide.reading
+        return guide
+
+    @cached_property
+    def reading(self) -> "Reading":
+        """The parsed source, from which both the masks and the final check are made."""
+        from jackstay.guides.kinds import read
+
+        with time_limit(MAX_COMPILE_S):
+            return read(self)
+
+    def check(self, text: str) -> None:
+        """The final check: raise `CheckFailedError`, naming what the text breaks."""
+        reading = self.reading
+        try:
+            text.encode()
+            with time_limit(MAX_CHECK_S):
+                try:
+                    reading.check(text)
+                finally:
+                    # A pattern that timed out looks like one that did not match, which under
+                    # `not` would be a pass.
+                    if compute_time_left_s() < 0:
+                        raise GuideError(f"it takes more than {MAX_CHECK_S:g} seconds")
+        except (GuideError, UnicodeEncodeError) as error:
+            raise CheckFailedError(f"the text could not be checked: {error}") from None
+
+    def matches(self, text: str) -> bool:
+        try:
+            self.check(text)
+        except CheckFailedError:
+            return False
+        return True
+
+    def describe(self) -> str:
+        """An instruction that tells the model what the guide asks for."""
+        return _INSTRUCTIONS[self.kind] + self.source
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Guide, (self.kind, self.source, self.extra_properties)
+
+
+def _to_schema_text(schema: Any) -> str:
+    if isinstance(schema, str):
+        return schema
+    if not isinstance(schema, dict | bool):
+        import pydantic
+
+        try:
+            schema = pydantic.TypeAdapter(schema).json_schema()
+        except (pydantic.PydanticUserError, TypeError, AttributeError) as error:
+            raise GuideError(f"{schema!r} is neither a schema nor a type with one") from error
+    return _dump(schema, "the schema")
+
+
+def _dump(value: Any, what: str) -> str:
+    try:
+        return json.dumps(value, ensure_ascii=False, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise GuideError(f"{what} cannot be written as JSON: {error}") from None

@@ -1,0 +1,152 @@
+"""For each kind of guide: how it is read, checked, and written for a grammar engine."""
+
+import json
+from typing import NamedTuple, Protocol
+
+from jackstay.errors import CheckFailedError, GuideError, SetupError
+from jackstay.guides.compiled import Engine, Unmasked
+from jackstay.guides.grammar.earley import find_mismatch
+from jackstay.guides.grammar.ebnf_reader import read_ebnf
+from jackstay.guides.grammar.expr import NOTHING, Expr, alt, text, token
+from jackstay.guides.grammar.regex_reader import read_regex
+from jackstay.guides.grammar.rules import inline
+from jackstay.guides.grammar.writers import write_ebnf, write_lark
+from jackstay.guides.guide import Guide
+from jackstay.guides.patterns import Pattern
+from jackstay.guides.schema.builder import SchemaBuilder
+from jackstay.guides.schema.document import load_json
+from jackstay.guides.schema.validator import SchemaValidator
+
+
+class Translation(NamedTuple):
+    grammar: str
+    unmasked: tuple[Unmasked, ...] = ()
+
+
+class Reading(Protocol):
+    engines: tuple[Engine, ...]
+    """The engines that can take this guide, the best first."""
+
+    def check(self, reply: str) -> None: ...
+
+    def translate(self, engine: Engine) -> Translation: ...
+
+
+def read(guide: Guide) -> Reading:
+    match guide.kind:
+        case "json":
+            return _Schema('{"type": ["object", "array"]}', extra_properties=True)
+        case "json_schema":
+            return _Schema(guide.source, guide.extra_properties)
+        case "regex":
+            return _Regex(guide.source)
+        case "choice":
+            return _Choice(guide.source)
+        case "ebnf_grammar":
+            return _Ebnf(guide.source)
+        case "lark":
+            return _Lark(guide.source)
+
+
+def _write(root: Expr, engine: Engine) -> str:
+    return write_lark(root) if engine == "llguidance" else write_ebnf(root)
+
+
+class _Schema:
+    engines: tuple[Engine, ...] = ("llguidance", "xgrammar")
+
+    def __init__(self, source: str, extra_properties: bool) -> None:
+        self._validator = SchemaValidator(source)
+        self._extra_properties = extra_properties
+
+    def check(self, reply: str) -> None:
+        self._validator.check(reply)
+
+    def translate(self, engine: Engine) -> Translation:
+        builder = SchemaBuilder(
+            self._validator.document, self._extra_properties, engine == "llguidance"
+        )
+        return Translation(_write(builder.build(), engine), tuple(dict.fromkeys(builder.unmasked)))
+
+
+class _Regex:
+    engines: tuple[Engine, ...] = ("llguidance", "xgrammar")
+
+    def __init__(self, source: str) -> None:
+        self._regex = read_regex(source)
+        if self._regex.whole is NOTHING:
+            raise GuideError("no text matches the regex")
+        self._pattern = Pattern(self._regex, whole=True)
+
+    def check(self, reply: str) -> None:
+        if not self._pattern.is_in(reply):
+            features = ", ".join(self._regex.unmasked)
+            hint = f", whose {features} the masks cannot enforce" if features else ""
+            raise CheckFailedError(f"the text does not match the `regex`{hint}")
+
+    def translate(self, engine: Engine) -> Translation:
+        unmasked = tuple(Unmasked(feature, "regex") for feature in self._regex.unmasked)
+        return Translation(_write(token(self._regex.whole), engine), unmasked)
+
+
+class _Choice:
+    engines: tuple[Engine, ...] = ("llguidance", "xgrammar")
+
+    def __init__(self, source: str) -> None:
+        options = load_json(source, "the choice")
+        if not isinstance(options, list) or not options:
+            raise GuideError('a choice is a JSON array of one option or more, as in ["yes", "no"]')
+        for index, option in enumerate(options):
+            if not isinstance(option, str):
+                raise GuideError(f"option {index} is not a string: {json.dumps(option)[:50]}")
+        self._options: dict[str, None] = dict.fromkeys(options)
+
+    def check(self, reply: str) -> None:
+        if reply not in self._options:
+            raise CheckFailedError("the text is not an option of the `choice`")
+
+    def translate(self, engine: Engine) -> Translation:
+        return Translation(_write(token(alt(*map(text, self._options))), engine))
+
+
+class _Ebnf:
+    def __init__(self, source: str) -> None:
+        self._root = read_ebnf(source)
+        self._inlined = inline(self._root)
+        # llguidance takes a recursive grammar exactly only one character at a time, which is slow.
+        self.engines: tuple[Engine, ...] = (
+            ("llguidance", "xgrammar") if self._inlined.is_regular else ("xgrammar", "llguidance")
+        )
+
+    def check(self, reply: str) -> None:
+        if (position := find_mismatch(self._root, reply)) is not None:
+            raise CheckFailedError(f"the text leaves the `grammar` at position {position}")
+
+    def translate(self, engine: Engine) -> Translation:
+        if engine == "xgrammar":
+            return Translation(write_ebnf(self._root))
+        if self._inlined.is_regular:
+            return Translation(write_lark(token(self._inlined)))
+        return Translation(write_lark(self._root, split_texts=True))
+
+
+class _Lark:
+    """llguidance's dialect is defined by llguidance, so that is also the judge."""
+
+    engines: tuple[Engine, ...] = ("llguidance",)
+
+    def __init__(self, source: str) -> None:
+        if source.lstrip().startswith("{"):
+            raise GuideError("this is JSON, not a Lark grammar; for a schema use json_schema")
+        self._source = source
+
+    def check(self, reply: str) -> None:
+        try:
+            from jackstay.guides.engines.llguidance import find_lark_mismatch
+        except ImportError:
+            raise SetupError("checking a Lark grammar needs: pip install llguidance") from None
+        if (position := find_lark_mismatch(self._source, reply)) is not None:
+            raise CheckFailedError(f"the text leaves the `grammar` at byte {position}")
+
+    def translate(self, engine: Engine) -> Translation:
+        return Translation(self._source)

@@ -1,0 +1,1 @@
+"""JSON Schema: its translation to a grammar, and its final check."""

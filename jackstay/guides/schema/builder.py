@@ -1,0 +1,204 @@
+"""From a schema to a grammar."""
+
+import itertools
+import json
+from collections.abc import Iterator
+
+from jackstay.errors import GuideError
+from jackstay.guides.compiled import Unmasked
+from jackstay.guides.grammar.expr import NOTHING, Expr, Rule, alt, repeat, seq, text
+from jackstay.guides.grammar.rules import prune
+from jackstay.guides.schema.containers import (
+    COMMA,
+    Member,
+    join_counted_members,
+    join_distinct,
+    join_items,
+    join_members,
+)
+from jackstay.guides.schema.document import Document, Node
+from jackstay.guides.schema.normalizer import Normalizer
+from jackstay.guides.schema.scalars import ScalarBuilder, spell
+from jackstay.guides.schema.shape import ALL_TYPES, Nodes, Scalar, Shape
+from jackstay.guides.schema.strings import Language, read_language
+
+_MAX_OVERLAPPING_PATTERNS = 4
+
+
+class SchemaBuilder:
+    def __init__(self, document: Document, extra_properties: bool, has_intersections: bool) -> None:
+        self._document = document
+        self._extra_properties = extra_properties
+        self._normalizer = Normalizer(document, invents_keys=extra_properties)
+        self._scalars = ScalarBuilder(has_intersections)
+        self._rules = self._scalars.rules
+        self.unmasked = self._scalars.unmasked
+        self._values: dict[Nodes, Expr] = {}
+        self._unbuilt: list[tuple[Rule, Shape, str]] = []
+
+    def build(self) -> Expr:
+        root = self._build_value((self._document.root,))
+        # A queue, as references can lead deeper than the stack reaches.
+        for rule, shape, place in self._unbuilt:
+            rule.body = alt(
+                self._build_array(shape, place) if "array" in shape.types else NOTHING,
+                self._build_object(shape, place) if "object" in shape.types else NOTHING,
+            )
+        root = prune(root, self._rules)
+        if root is NOTHING:
+            raise GuideError(f"no value fits the schema at {self._find_culprit()}")
+        return root
+
+    def _build_value(self, nodes: Nodes) -> Expr:
+        nodes = self._normalizer.simplify(nodes)
+        if nodes not in self._values:
+            place = nodes[0].place if nodes else "#"
+            options = []
+            for shape in map(self._imply_type, self._normalizer.normalize(nodes)):
+                self.unmasked += [origin for types, origin in shape.unmasked if types & shape.types]
+                options.append(self._scalars.build(shape, place))
+                if "array" in shape.types or "object" in shape.types:
+                    options.append(rule := Rule())
+                    self._rules.append(rule)
+                    self._unbuilt.append((rule, shape, place))
+            self._values[nodes] = alt(*options)
+        return self._values[nodes]
+
+    def _imply_type(self, shape: Shape) -> Shape:
+        """Whoever lists properties or items and forgets `type` means an object or an array."""
+        if self._extra_properties or shape.types != ALL_TYPES:
+            return shape
+        implied = {"array"} if shape.item_rules else set()
+        if any(not rule.node.is_made for rule in shape.member_rules):
+            implied.add("object")
+        shape = shape.copy()
+        shape.types = frozenset(implied) or ALL_TYPES
+        return shape
+
+    def _build_array(self, shape: Shape, place: str) -> Expr:
+        num_placed = max((len(rule.prefix) for rule in shape.item_rules), default=0)
+        rest = shape.find_item_schemas(num_placed)
+        least, most = shape.min_items, shape.max_items
+        items = None
+        if shape.unique_at and (most is None or most > 1):
+            items = None if num_placed else self._build_distinct_items(rest, least, most)
+            if items is None:
+                self.unmasked.append(Unmasked("uniqueItems", shape.unique_at))
+        if not items and len(shape.contained) == 1 and not (num_placed or least > 1 or most == 0):
+            if most is None:
+                item, hit = self._build_value(rest), self._build_value(rest + shape.contained)
+                items = seq(repeat(seq(item, COMMA)), hit, repeat(seq(COMMA, item)))
+                return seq(text("["), items, text("]"))
+        self.unmasked += [Unmasked("contains", place) for _ in shape.contained]
+        if items is None:
+            prefix = [self._build_value(shape.find_item_schemas(i)) for i in range(num_placed)]
+            least = max(least, bool(shape.contained))
+            items = join_items(prefix, self._build_value(rest), least, most)
+        return seq(text("["), items, text("]"))
+
+    def _build_distinct_items(self, nodes: Nodes, least: int, most: int | None) -> Expr | None:
+        values: dict[Scalar, None] = {}
+        for shape in self._normalizer.normalize(self._normalizer.simplify(nodes)):
+            if shape.values is None:
+                return None
+            self.unmasked += [origin for _, origin in shape.unmasked]
+            values.update(dict.fromkeys(self._scalars.list_values(shape)))
+        if len(values) < least:
+            return NOTHING
+        rules = join_distinct(list(map(spell, values)), least, most)
+        self._rules += rules or ()
+        return rules[0] if rules else None
+
+    def _build_object(self, shape: Shape, place: str) -> Expr:
+        keys, required = shape.list_keys(), set(shape.required)
+        languages = self._list_key_languages(shape)
+        names = [language.build_automaton() for language in languages if shape.key_schemas]
+        members = []
+        for key in keys:
+            is_allowed = not shape.key_schemas or any(name.matches(key) for name in names)
+            value = self._build_value(shape.find_member_schemas(key)) if is_allowed else NOTHING
+            if value is not NOTHING or key in required:
+                label = text(f"{json.dumps(key, ensure_ascii=False)}: ")
+                members.append(Member(seq(label, value), key in required))
+        extra = alt(*self._list_extra_members(shape, keys, languages, place))
+
+        least, most = shape.min_members, shape.max_members
+        if extra is not NOTHING and least > len(required) + 1:
+            # A key that comes twice counts once.
+            self.unmasked.append(Unmasked("minProperties", place))
+        if most is not None and least > most:
+            return NOTHING
+        if least > len(required) or (
+            most is not None and (extra is not NOTHING or most < len(members))
+        ):
+            if rules := join_counted_members(members, extra, least, most):
+                self._rules += rules
+                return seq(text("{"), rules[0], text("}"))
+            self.unmasked.append(Unmasked("maxProperties" if most else "minProperties", place))
+        return seq(text("{"), join_members(members, extra, self._rules), text("}"))
+
+    def _list_key_languages(self, shape: Shape) -> list[Language]:
+        languages = []
+        for name in self._normalizer.normalize(self._normalizer.simplify(shape.key_schemas)):
+            if "string" in name.types:
+                language, unmasked = read_language(name)
+                self.unmasked += [*unmasked, *(origin for _, origin in name.unmasked)]
+                languages.append(language)
+        return languages
+
+    def _list_extra_members(
+        self, shape: Shape, keys: list[str], languages: list[Language], place: str
+    ) -> Iterator[Expr]:
+        """A member for each set of patterns that a key which is not named can match."""
+        rules = shape.member_rules
+        patterns = list(dict.fromkeys(regex for rule in rules for regex in rule.patterns))
+        if any(regex.unmasked for regex in patterns):
+            self.unmasked.append(Unmasked("patternProperties", place))
+        sizes = range(3 if len(patterns) <= _MAX_OVERLAPPING_PATTERNS else 2)
+        for matched in (each for size in sizes for each in itertools.combinations(patterns, size)):
+            if not matched and self._is_closed(shape, keys):
+                continue
+            nodes: list[Node] = []
+            for rule in rules:
+                own = [node for regex, (_, node) in rule.patterns.items() if regex in matched]
+                nodes += own or ([rule.others] if rule.others else [])
+            if (value := self._build_value(tuple(nodes) or shape.unevaluated)) is NOTHING:
+                continue
+            unmatched = [r.anywhere for r in patterns if r not in matched and not r.unmasked]
+            for language in languages:
+                narrowed = language.narrow(
+                    tuple(regex.anywhere for regex in matched), (*unmatched, *map(text, keys))
+                )
+                origin = Unmasked("patternProperties" if patterns else "properties", place)
+                yield seq(self._scalars.build_string(narrowed, origin, suffix=": "), value)
+
+    def _is_closed(self, shape: Shape, keys: list[str]) -> bool:
+        """Whether the schema lists properties and is silent on others, and none are needed."""
+        written = [rule for rule in shape.member_rules if not rule.node.is_made]
+        return (
+            not self._extra_properties
+            and any("properties" in rule.node.keywords for rule in written)
+            and not any(rule.others for rule in written)
+            and not shape.unevaluated
+            and shape.min_members <= len(keys)
+        )
+
+    def _find_culprit(self) -> str:
+        """Follow what an impossible value requires, down to the last impossible part."""
+        trail = [self._normalizer.simplify((self._document.root,))]
+        place = "#"
+        while len(shapes := self._normalizer.normalize(trail[-1])) == 1:
+            parts = [shapes[0].find_member_schemas(key) for key in shapes[0].required]
+            parts += [shapes[0].find_item_schemas(0)] if shapes[0].min_items else []
+            dead = (
+                nodes for nodes in map(self._normalizer.simplify, parts) if self._is_dead(nodes)
+            )
+            if (nodes := next(dead, None)) is None or nodes in trail:
+                break
+            trail.append(nodes)
+            place = nodes[0].place
+        return place
+
+    def _is_dead(self, nodes: Nodes) -> bool:
+        value = self._values.get(nodes)
+        return value is NOTHING or (isinstance(value, Rule) and value.body is NOTHING)

@@ -1,0 +1,94 @@
+"""Arrays and objects, given the grammars of their parts. Everything is on one line."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from jackstay.guides.grammar.automaton import build_rules
+from jackstay.guides.grammar.expr import (
+    EMPTY,
+    NOTHING,
+    Expr,
+    Rule,
+    alt,
+    optional,
+    repeat,
+    seq,
+    text,
+)
+
+COMMA = text(", ")
+_MAX_COUNTING_STATES = 4096
+
+
+class Member(NamedTuple):
+    expr: Expr
+    is_required: bool
+
+
+def join_items(prefix: list[Expr], rest: Expr, least: int, most: int | None) -> Expr:
+    first, *others = (prefix if most is None else prefix[: most or 1]) or [rest]
+    num_placed = len(others) + 1
+    if most == 0:
+        return NOTHING if least else EMPTY
+    items = repeat(seq(COMMA, rest), max(least - num_placed, 0), most and most - num_placed)
+    if most is not None and least > most:
+        return NOTHING
+    for index in range(len(others), 0, -1):
+        items = seq(COMMA, others[index - 1], items)
+        items = items if index < least else optional(items)
+    return seq(first, items) if least else optional(seq(first, items))
+
+
+def join_distinct(values: list[Expr], least: int, most: int | None) -> list[Rule] | None:
+    """Rules for a list without repeats: a state is the set of values used."""
+
+    def find_moves(used: frozenset[Expr]) -> Iterator[tuple[Expr, frozenset[Expr]]]:
+        for value in values if most is None or len(used) < most else ():
+            if value not in used:
+                yield seq(COMMA if used else EMPTY, value), used | {value}
+
+    return build_rules(frozenset(), find_moves, lambda used: len(used) >= least, max_states=256)
+
+
+def join_members(members: list[Member], extra: Expr, rules: list[Rule]) -> Expr:
+    """The members in their order, then any number of `extra`. New rules are added to `rules`."""
+    extras = repeat(seq(COMMA, extra))
+    later = [seq(COMMA, expr) if needed else optional(seq(COMMA, expr)) for expr, needed in members]
+    first_required = next((i for i, member in enumerate(members) if member.is_required), None)
+    # Any member up to the first required one can open the object, and so go without a comma.
+    num_openers = len(members) if first_required is None else first_required + 1
+    tail = seq(*later[num_openers:], extras)
+    options = [EMPTY, seq(extra, extras)] if first_required is None else []
+    tails = []
+    for index in reversed(range(num_openers)):
+        if index:
+            tails.append(tail := Rule(tail))
+        options.append(seq(members[index].expr, tail))
+        tail = seq(later[index], tail)
+    rules += reversed(tails)
+    return alt(*reversed(options))
+
+
+def join_counted_members(
+    members: list[Member], extra: Expr, least: int, most: int | None
+) -> list[Rule] | None:
+    """The same within limits on their number: a state is a position and the count so far."""
+    enough = max(least, 1) if most is None else most
+
+    def find_moves(state: tuple[int, int]) -> Iterator[tuple[Expr, tuple[int, int]]]:
+        index, count = state
+        comma = COMMA if count else EMPTY
+        if index == len(members):
+            more = repeat(seq(COMMA, extra), max(least - count - 1, 0), most and most - count - 1)
+            if most is None or count < most:
+                yield seq(comma, extra, more), (index + 1, enough)
+        elif index < len(members):
+            if most is None or count < most:
+                yield seq(comma, members[index].expr), (index + 1, min(count + 1, enough))
+            if not members[index].is_required:
+                yield EMPTY, (index + 1, count)
+
+    def accepts(state: tuple[int, int]) -> bool:
+        return state[0] >= len(members) and state[1] >= least
+
+    return build_rules((0, 0), find_moves, accepts, _MAX_COUNTING_STATES)

@@ -1,0 +1,203 @@
+"""A schema's parts, each with its place and its draft, and what their references lead to."""
+
+import json
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+from urllib.parse import unquote, urldefrag, urljoin
+
+from jackstay.errors import GuideError
+from jackstay.guides.grammar.regex_reader import Regex, read_regex
+from jackstay.guides.limits import MAX_NESTING, tick
+
+DRAFTS = {"draft-04": 4, "draft-06": 6, "draft-07": 7, "2019-09": 2019, "2020-12": 2020}
+REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
+
+_NAMED_SCHEMAS = frozenset(
+    "properties patternProperties definitions $defs dependencies dependentSchemas".split()
+)
+_DATA = frozenset(("enum", "const", "default", "examples"))
+_SINCE_DRAFT = {
+    **dict.fromkeys(("const", "contains", "propertyNames"), 6),
+    **dict.fromkeys(("if", "then", "else"), 7),
+    **dict.fromkeys(("dependentRequired", "dependentSchemas", "minContains", "maxContains"), 2019),
+    **dict.fromkeys(("unevaluatedProperties", "unevaluatedItems", "$recursiveRef"), 2019),
+    **dict.fromkeys(("prefixItems", "$dynamicRef"), 2020),
+}
+CONSTRAINTS = frozenset(
+    """$ref type enum allOf anyOf oneOf not minimum maximum exclusiveMinimum exclusiveMaximum
+    multipleOf minLength maxLength pattern format items additionalItems minItems maxItems
+    uniqueItems properties patternProperties additionalProperties required minProperties
+    maxProperties dependencies""".split()
+).union(_SINCE_DRAFT)
+
+
+def load_json(source: str, what: str) -> Any:
+    """Parse the JSON of a guide, within the limit on nesting."""
+
+    def refuse(constant: str) -> None:
+        raise ValueError(f"{constant} is not a JSON value")
+
+    try:
+        value = json.loads(source, parse_constant=refuse)
+        if "\\ud" in source or "\\uD" in source:
+            json.dumps(value, ensure_ascii=False).encode()
+    except ValueError as error:
+        raise GuideError(f"{what} is not valid JSON: {error}") from None
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        level = [
+            part
+            for parent in level
+            if isinstance(parent, dict | list)
+            for part in (parent.values() if isinstance(parent, dict) else parent)
+        ]
+        if not level:
+            return value
+    raise GuideError(f"{what} is nested more than {MAX_NESTING} levels deep")
+
+
+def find_draft(schema: Any) -> int | None:
+    uri = schema.get("$schema") if isinstance(schema, dict) else None
+    return next((draft for name, draft in DRAFTS.items() if name in str(uri)), None)
+
+
+class Node:
+    """A schema or a part of one. One that was made by a rewrite may hold other nodes."""
+
+    def __init__(self, schema: Any, place: str, draft: int, base: str, is_made: bool) -> None:
+        self.schema = schema
+        self.place = place
+        self.is_made = is_made
+        self.draft, self.base = draft, base
+        self.keywords: dict[str, Any] = {}
+        """The keywords that constrain a value in this draft."""
+        self.rewrites: dict[Any, Node] = {}
+        self._children: dict[tuple[str | int, ...], Node] = {}
+        if is_made and isinstance(schema, dict):
+            self.keywords = schema
+        elif isinstance(schema, dict):
+            self._read_keywords()
+
+    def _read_keywords(self) -> None:
+        schema = self.schema
+        if "$schema" in schema and ("$id" in schema or "id" in schema):
+            self.draft = find_draft(schema) or self.draft
+        if self.draft <= 7 and isinstance(schema.get("$ref"), str):
+            self.keywords = {"$ref": schema["$ref"]}
+            return
+        if self.identifier:
+            self.base = _join(self.base, self.identifier)[0]
+        self.keywords = {
+            key: value
+            for key, value in schema.items()
+            if key in CONSTRAINTS and _SINCE_DRAFT.get(key, 0) <= self.draft
+        }
+
+    @property
+    def identifier(self) -> str:
+        value = self.schema.get("id" if self.draft == 4 else "$id")
+        return value if isinstance(value, str) else ""
+
+    def child(self, *path: str | int) -> "Node":
+        if (node := self._children.get(path)) is None:
+            tick()
+            schema, place = self.schema, self.place
+            for step in path:
+                schema = schema[step]
+                if not self.is_made:
+                    place += "/" + str(step).replace("~", "~0").replace("/", "~1")
+            if not isinstance(node := schema, Node):
+                node = Node(schema, place, self.draft, self.base, self.is_made)
+            self._children[path] = node
+        return node
+
+    def children(self, keyword: str) -> list["Node"]:
+        return [self.child(keyword, index) for index in range(len(self.schema[keyword]))]
+
+    def make(self, purpose: Any, schema: dict[str, Any]) -> "Node":
+        """A schema that stands for this one in a rewrite. Each purpose gets one node for good."""
+        if purpose not in self.rewrites:
+            self.rewrites[purpose] = Node(schema, self.place, 2020, self.base, is_made=True)
+        return self.rewrites[purpose]
+
+    @property
+    def negation(self) -> "Node":
+        return self.make("negation", {"not": self})
+
+    def walk(self) -> Iterator["Node"]:
+        """This node and every object below it that may be a schema."""
+        stack = [self]
+        while stack:
+            yield (node := stack.pop())
+            for key, value in node.schema.items():
+                if isinstance(value, dict) and key in _NAMED_SCHEMAS:
+                    parts: Any = value.items()
+                elif isinstance(value, list) and key not in _DATA:
+                    parts = enumerate(value)
+                else:
+                    parts = ()
+                    if isinstance(value, dict) and key not in _DATA:
+                        stack.append(node.child(key))
+                stack += [node.child(key, at) for at, part in parts if isinstance(part, dict)]
+
+
+class Document:
+    def __init__(self, schema: Any, draft: int) -> None:
+        self.root = Node(schema, "#", draft, "", is_made=False)
+        self._patterns: dict[str, Regex] = {}
+
+    @cached_property
+    def _named(self) -> dict[tuple[str, str], Node]:
+        """The nodes that have a URI or an anchor."""
+        named = {(self.root.base, ""): self.root}
+        for node in self.root.walk():
+            if node.identifier:
+                named.setdefault((node.base, urldefrag(node.identifier).fragment), node)
+            for key in ("$anchor", "$dynamicAnchor"):
+                if isinstance(anchor := node.schema.get(key), str):
+                    named.setdefault((node.base, anchor), node)
+        return named
+
+    @cached_property
+    def _by_identity(self) -> dict[int, Node]:
+        return {id(node.schema): node for node in self.root.walk()}
+
+    def resolve(self, node: Node, keyword: str = "$ref") -> Node:
+        """The target of a reference, which must lie in this document."""
+        if keyword not in node.rewrites:
+            reference = node.keywords[keyword]
+            try:
+                node.rewrites[keyword] = self._find(*_join(node.base, reference))
+            except (LookupError, TypeError, ValueError):
+                raise GuideError(
+                    f"bad schema at {node.place}: {keyword} {reference} leads to nothing in the "
+                    "schema (files and URLs are never opened)"
+                ) from None
+        return node.rewrites[keyword]
+
+    def _find(self, uri: str, fragment: str) -> Node:
+        if fragment and not fragment.startswith("/"):
+            return self._named[uri, fragment]
+        target = self._named[uri, ""].schema
+        path: list[str | int] = []
+        for step in unquote(fragment).split("/")[1:]:
+            name = step.replace("~1", "/").replace("~0", "~")
+            path.append(int(name) if isinstance(target, list) else name)
+            target = target[path[-1]]
+        if not isinstance(target, dict | bool):
+            raise TypeError
+        return self._by_identity.get(id(target)) or self._named[uri, ""].child(*path)
+
+    def read_pattern(self, source: str, place: str) -> Regex:
+        if source not in self._patterns:
+            try:
+                self._patterns[source] = read_regex(source)
+            except GuideError as error:
+                raise type(error)(f"bad schema at {place}: {error}") from None
+        return self._patterns[source]
+
+
+def _join(base: str, reference: str) -> tuple[str, str]:
+    uri, _, fragment = reference.partition("#")
+    return (urljoin(base, uri) if uri else base), fragment

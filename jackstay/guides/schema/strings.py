@@ -1,0 +1,141 @@
+"""The spellings of JSON strings."""
+
+import json
+from dataclasses import dataclass, replace
+from functools import cache, lru_cache
+
+from jackstay.guides.compiled import Unmasked
+from jackstay.guides.grammar.automaton import Automaton, holds
+from jackstay.guides.grammar.expr import (
+    ANY_CHAR,
+    ANY_TEXT,
+    Alt,
+    Chars,
+    Expr,
+    Repeat,
+    Seq,
+    Text,
+    alt,
+    chars,
+    complement,
+    repeat,
+    rewrite,
+    seq,
+    text,
+)
+from jackstay.guides.grammar.regex_reader import read_regex
+from jackstay.guides.schema.formats import find_format_mask
+from jackstay.guides.schema.shape import Shape
+
+_MUST_ESCAPE = ((0, 0x1F), (ord('"'), ord('"')), (ord("\\"), ord("\\")))
+_ESCAPES = read_regex(r'\\(["\\bfnrt]|u00(0[0-7bef]|1[0-9a-f]))').whole
+"""The one spelling of each character that needs an escape."""
+FREE_CHAR = read_regex(
+    r'[^"\\\x00-\x1f]|\\(["\\/bfnrt]|u([0-9a-ce-fA-CE-F][0-9a-fA-F]{3}|[dD][0-7][0-9a-fA-F]{2}'
+    r"|[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}))"
+).whole
+"""Every spelling of every character."""
+
+
+@dataclass(frozen=True)
+class Language:
+    """A set of strings, before escaping."""
+
+    includes: tuple[Expr, ...] = ()
+    excludes: tuple[Expr, ...] = ()
+    min_length: int = 0
+    max_length: int | None = None
+
+    def narrow(self, includes: tuple[Expr, ...], excludes: tuple[Expr, ...]) -> "Language":
+        return replace(self, includes=self.includes + includes, excludes=self.excludes + excludes)
+
+    def list_includes(self) -> list[Expr]:
+        """What a string must match, with the limits on length where nothing else implies them."""
+        includes = [expr for expr in dict.fromkeys(self.includes) if expr is not ANY_TEXT]
+        low, high = self.min_length, self.max_length
+        if any(expr.min_length >= low for expr in includes):
+            low = 0
+        if high is not None and any(_find_max_length(expr) <= high for expr in includes):
+            high = None
+        if includes and not low and high is None:
+            return includes
+        if len(includes) == 1 and (counted := _count_in_place(includes[0], low, high)):
+            return [counted]
+        return [*includes, repeat(ANY_CHAR, low, high)]
+
+    def build_automaton(self) -> Automaton:
+        return Automaton(self.list_includes(), self.excludes)
+
+
+def read_language(shape: Shape) -> tuple[Language, list[Unmasked]]:
+    """The strings of a shape, and the keywords that had to be left out."""
+    includes, unmasked = [], []
+    excludes = [text(value) for kind, value in shape.excluded if kind == "string"]
+    for regex, must_match, place in shape.patterns:
+        if regex.unmasked:
+            unmasked.append(Unmasked("pattern", place))
+        if must_match:
+            includes.append(regex.anywhere)
+        elif not regex.unmasked:
+            excludes.append(regex.anywhere)
+    for name, place in shape.formats:
+        if mask := find_format_mask(name):
+            includes.append(mask)
+        else:
+            unmasked.append(Unmasked("format", place))
+    if shape.values is not None:
+        includes.append(alt(*(text(v) for kind, v in shape.list_values() if kind == "string")))
+    return Language(tuple(includes), tuple(excludes), shape.min_length, shape.max_length), unmasked
+
+
+def _find_max_length(root: Expr) -> float:
+    @cache
+    def measure(expr: Expr) -> float:
+        match expr:
+            case Seq(items):
+                return sum(map(measure, items))
+            case Alt(items):
+                return max(map(measure, items), default=0)
+            case Repeat(item, _, high):
+                return float("inf") if high is None else high * measure(item)
+        return expr.min_length
+
+    return measure(root)
+
+
+def _count_in_place(expr: Expr, low: int, high: int | None) -> Expr | None:
+    """Fold limits on length into a pattern such as `[a-z][a-z0-9]*`, which has one loop."""
+    items = list(expr.items) if isinstance(expr, Seq) else [expr]
+    loops = [item for item in items if item.min_length != _find_max_length(item)]
+    if len(loops) != 1 or not isinstance(loop := loops[0], Repeat):
+        return None
+    if not isinstance(loop.item, Chars):
+        return None
+    fixed = expr.min_length - loop.min_length
+    highs = [
+        limit for limit in (loop.high, None if high is None else high - fixed) if limit is not None
+    ]
+    items[items.index(loop)] = repeat(
+        loop.item, max(loop.low, low - fixed), min(highs, default=None)
+    )
+    return seq(*items)
+
+
+@lru_cache(maxsize=4096)
+def escape(expr: Expr) -> Expr:
+    """Spell each character in the one way that `json.dumps` does."""
+    if isinstance(expr, Text):
+        return text(json.dumps(expr.text, ensure_ascii=False)[1:-1])
+    if not isinstance(expr, Chars):
+        return rewrite(expr, escape)
+    plain = chars(complement((*complement(expr.ranges), *_MUST_ESCAPE)))
+    special = [c for low, high in _MUST_ESCAPE for c in range(low, high + 1) if holds(expr, c)]
+    if len(special) == 34:
+        return alt(plain, _ESCAPES)
+    spellings = [json.dumps(chr(code_point))[2:-1] for code_point in special]
+    letters = chars((ord(each), ord(each)) for each in spellings if len(each) == 1)
+    codes = [
+        seq(text(start), chars((ord(e[-1]), ord(e[-1])) for e in spellings if e[:-1] == start))
+        for start in ("u000", "u001")
+    ]
+    return alt(plain, seq(text("\\"), alt(letters, *codes)))

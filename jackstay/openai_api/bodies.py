@@ -11,8 +11,8 @@ from jackstay.openai_api.spellings import GuideFields
 
 MAX_CHOICES = 128
 MAX_TOOLS = 512
+THINKING_END = "</think>"
 
-_THINKING_END = "</think>"
 _THINKING_BUDGETS = {"minimal": 64, "low": 256, "medium": 1024, "high": 4096}
 
 
@@ -62,7 +62,7 @@ class Body(GuideFields):
     stream_options: StreamOptions = StreamOptions()
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     max_tokens: int | None = None
-    max_completion_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(None, ge=1, lt=2**31)
     min_tokens: int | None = None
     stop: Strings | None = None
     bad_words: Strings | None = None
@@ -99,8 +99,6 @@ class Body(GuideFields):
             inputs["stop_words"] = self.stop
         if self.n > 1:
             inputs["num_return_sequences"] = self.n
-        if self.thinking_budget is not None:
-            inputs.setdefault("thinking_end", _THINKING_END)
         if self.grammar_engine == "guidance":
             inputs["grammar_engine"] = "llguidance"
         # To vLLM and llama.cpp, -1 means no top_k, and no seed. OpenAI's seeds are signed.
@@ -108,6 +106,8 @@ class Body(GuideFields):
             del inputs["top_k"]
         if self.seed is not None:
             inputs["seed"] = None if self.seed == -1 else self.seed % 2**64
+        if self.top_p == 0:  # Triton would take it for no top_p.
+            inputs["top_k"] = 1
         try:
             return wire.Request(**{**prompt, **inputs})
         except ValidationError as error:
@@ -147,8 +147,10 @@ class ChatBody(Body):
         if self.tools and self.tool_choice.type != "none":
             inputs["tools"] = as_json([tool.model_dump(exclude_none=True) for tool in self.tools])
         budget = _THINKING_BUDGETS.get(self.reasoning_effort)
+        if budget and (max_tokens := self.max_completion_tokens or self.max_tokens):
+            budget = min(budget, max(max_tokens // 2, 1))  # Leave room for an answer.
         if budget or self.chat_template_kwargs.enable_thinking:
-            inputs.update(thinking_end=_THINKING_END, thinking_budget=budget)
+            inputs.update(thinking_end=THINKING_END, thinking_budget=budget)
         return self._to_wire(**inputs)
 
     def _conversation(self) -> dict[str, Any]:
@@ -158,7 +160,7 @@ class ChatBody(Body):
                 raise FieldError("add_generation_prompt", "false needs continue_final_message")
             return {"messages": as_json(turns)}
         *earlier, last = turns
-        if last["role"] != "assistant" or "tool_calls" in last or not earlier:
+        if last["role"] != "assistant" or last.get("tool_calls") or not earlier:
             problem = "needs messages that end in an assistant's text, after some other message"
             raise FieldError("continue_final_message", problem)
         return {"messages": as_json(earlier), "reply_prefix": last["content"]}

@@ -17,6 +17,8 @@ _BARE_CALL = (
 _OPENING = regex.compile(
     rf"{_GAP}(?:(?<marker>{_MARKER})|{_BARE_CALL}|<function=(?<name>{FUNCTION_NAME})>)"
 )
+# Anywhere but at the very start, this is more likely to be code that the user asked for.
+_PYTHON_CALL = regex.compile(rf"{_GAP}\[?(?<name>{FUNCTION_NAME})\(")
 
 
 class Opening(NamedTuple):
@@ -32,11 +34,20 @@ class OpeningScanner:
     def __init__(self, names: Container[str]) -> None:
         self._names = names
         self._held = ""
+        self._is_at_start = True
         self.opening: Opening | None = None
 
     def feed(self, text: str, is_last: bool) -> str:
         """Return the text that is now known to come before any call."""
         text = self._held + text
+        if self._is_at_start and (call := _PYTHON_CALL.match(text, partial=not is_last)):
+            if call.partial:
+                self._held = text
+                return ""
+            if call["name"] in self._names:
+                self.opening = Opening(name=call["name"])
+                return ""
+        self._is_at_start = False
         match = _OPENING.search(text)
         while match and match["name"] and match["name"] not in self._names:
             match = _OPENING.search(text, match.end())  # Just JSON that has a "name".

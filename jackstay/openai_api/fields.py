@@ -78,7 +78,7 @@ Strings = Annotated[
 ]
 """One string, or a list of them."""
 
-SchemaText = Annotated[
+JsonText = Annotated[
     str, BeforeValidator(lambda value: value if isinstance(value, str) else as_json(value))
 ]
-"""A JSON schema, sent as an object or as a string that holds one."""
+"""A JSON value, sent as itself or as a string that holds it."""

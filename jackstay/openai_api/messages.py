@@ -2,10 +2,9 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
-from pydantic_core import from_json
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from jackstay.openai_api.fields import FieldError, Fields, as_json
+from jackstay.openai_api.fields import FieldError, Fields, JsonText, as_json
 from jackstay.openai_api.spellings import WireGuide
 
 
@@ -20,14 +19,7 @@ class CalledFunction(Fields):
     harmless = frozenset({"parsed_arguments"})
 
     name: str
-    arguments: Any = None
-
-    def for_template(self) -> dict[str, Any]:
-        """Templates take arguments as an object. Another model's broken JSON stays text."""
-        try:
-            return {"name": self.name, "arguments": from_json(self.arguments or "{}")}
-        except (TypeError, ValueError):
-            return {"name": self.name, "arguments": self.arguments}
+    arguments: JsonText = "{}"
 
 
 class ToolCall(Fields):
@@ -67,27 +59,19 @@ class Message(Fields):
 
 
 def for_template(messages: list[Message]) -> list[dict[str, Any]]:
+    """Each with its content as one text, and each result with the name of its function."""
     turns = []
     called: dict[str, str] = {}
     for position, message in enumerate(messages):
-        turn: dict[str, Any] = {
-            "role": "system" if message.role == "developer" else message.role,
-            "content": "\n".join(part.text for part in message.content or [])
-            or (message.refusal or ""),
-        }
-        if message.name:
-            turn["name"] = message.name
-        if message.tool_calls:
-            called.update({call.id: call.function.name for call in message.tool_calls})
-            turn["tool_calls"] = [
-                {"id": call.id, "type": "function", "function": call.function.for_template()}
-                for call in message.tool_calls
-            ]
+        turn = message.model_dump(exclude_none=True, exclude={"content", "refusal"})
+        turn["content"] = "\n".join(part.text for part in message.content or [])
+        turn["content"] += message.refusal or ""
+        called.update({call.id: call.function.name for call in message.tool_calls or []})
         if message.tool_call_id is not None:
             if message.tool_call_id not in called:
                 field = f"messages[{position}].tool_call_id"
                 raise FieldError(field, "no earlier assistant message has a tool call with this id")
-            turn.update(tool_call_id=message.tool_call_id, name=called[message.tool_call_id])
+            turn["name"] = called[message.tool_call_id]
         turns.append(turn)
     return turns
 
@@ -104,6 +88,13 @@ class Function(FunctionName):
 
     description: str | None = None
     parameters: dict[str, Any] | None = None
+
+    @field_validator("parameters")
+    @classmethod
+    def _is_an_object(cls, parameters: dict[str, Any]) -> dict[str, Any]:
+        if parameters.get("type", "object") != "object":
+            raise ValueError('must be a schema of "type": "object"')
+        return parameters
 
     def arguments_guide(self) -> WireGuide:
         schema = self.parameters or {"properties": {}, "additionalProperties": False}

@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 from pydantic import Field
 
-from jackstay.openai_api.fields import FieldError, Fields, SchemaText, as_json
+from jackstay.openai_api.fields import FieldError, Fields, JsonText, as_json
 
 _ANY_OBJECT = '{"type": "object"}'
 
@@ -22,13 +22,13 @@ class WireGuide(NamedTuple):
 class NamedSchema(Fields):
     harmless = frozenset({"name", "description", "strict"})
 
-    schema_: SchemaText = Field(alias="schema")
+    schema_: JsonText = Field(alias="schema")
 
 
 class ResponseFormat(Fields):
     type: Literal["text", "json_object", "json_schema", "json", "regex", "ebnf"]
     json_schema: NamedSchema | None = None
-    schema_: SchemaText | None = Field(None, alias="schema")
+    schema_: JsonText | None = Field(None, alias="schema")
     regex: str | None = None
     ebnf: str | None = None
 
@@ -36,7 +36,7 @@ class ResponseFormat(Fields):
 class StructuredOutputs(Fields):
     only_as = {"json_object": False, "disable_any_whitespace": True}  # noqa: RUF012
 
-    json_: SchemaText | None = Field(None, alias="json")
+    json_: JsonText | None = Field(None, alias="json")
     json_object: bool = False
     regex: str | None = None
     choice: list[str] | None = None
@@ -46,11 +46,11 @@ class StructuredOutputs(Fields):
 class GuideFields(Fields):
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
-    guided_json: SchemaText | None = None
+    guided_json: JsonText | None = None
     guided_regex: str | None = None
     guided_choice: list[str] | None = None
     guided_grammar: str | None = None
-    json_schema: SchemaText | None = None
+    json_schema: JsonText | None = None
     regex: str | None = None
     ebnf: str | None = None
     grammar: str | None = None

@@ -16,7 +16,7 @@ from typing import Self
 
 from jackstay import wire
 from jackstay.client.transports import Transport
-from jackstay.openai_api.bodies import ChatBody
+from jackstay.openai_api.bodies import THINKING_END, ChatBody
 from jackstay.openai_api.call_opening import Opening, OpeningScanner
 from jackstay.openai_api.deltas import CallDelta, Delta, Deltas, Usage
 from jackstay.openai_api.fields import FieldError, as_json
@@ -93,7 +93,7 @@ class ToolTurn:
         """Whatever comes before the first call: thinking, and words."""
         request, must_call = self._request, self._toolbox.must_call
         guide_type, guide = request.guided_decoding_guide_type, request.guided_decoding_guide
-        if not must_call or request.thinking_end:
+        if not must_call or request.thinking_end or request.thinking_budget:
             # Words that no guide shaped may not be shown where the request has one.
             is_shown = not must_call and not guide_type
             async with aclosing(self._write_freely(is_shown)) as words:
@@ -119,7 +119,9 @@ class ToolTurn:
                     break
         self._opening = scanner.opening
         if thinking:
-            self._written += f"{thinking}{self._request.thinking_end or ''}\n\n"
+            end = self._request.thinking_end or THINKING_END
+            start = "<think>\n" if end == THINKING_END else ""
+            self._written = f"{start}{thinking}{end}\n\n{self._written}"
         if self._opening and words:
             self._written += f"{words}\n"
 

@@ -1,0 +1,188 @@
+"""What each field of a body becomes on the wire, and what is refused."""
+
+import json
+
+import pytest
+
+HELLO = [{"role": "user", "content": "Hello"}]
+SCHEMA = {"type": "object", "properties": {"a": {"type": ["integer", "null"], "default": None}}}
+EBNF, LARK = 'root ::= "a"', 'start: "a"'
+TOOL = {"type": "function", "function": {"name": "f"}}
+CALL = {"id": "c1", "type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}}
+
+
+def chat(http, **fields):
+    return http.post("/chat/completions", json={"model": "scripted", "messages": HELLO, **fields})
+
+
+def named(schema):
+    return {"type": "json_schema", "json_schema": {"name": "n", "strict": True, "schema": schema}}
+
+
+@pytest.mark.parametrize(
+    ("fields", "kind", "source"),
+    [
+        ({"response_format": {"type": "text"}}, None, None),
+        ({"response_format": {"type": "json_object"}}, "json_schema", {"type": "object"}),
+        ({"response_format": named(SCHEMA)}, "json_schema", SCHEMA),
+        ({"response_format": named({})}, "json_schema", {}),
+        ({"response_format": {"type": "json_object", "schema": SCHEMA}}, "json_schema", SCHEMA),
+        ({"response_format": {"type": "json", "schema": SCHEMA}}, "json_schema", SCHEMA),
+        ({"response_format": {"type": "regex", "regex": "a+"}}, "regex", "a+"),
+        ({"response_format": {"type": "ebnf", "ebnf": EBNF}}, "ebnf_grammar", EBNF),
+        ({"structured_outputs": {"json": SCHEMA}}, "json_schema", SCHEMA),
+        ({"structured_outputs": {"json_object": True}}, "json_schema", {"type": "object"}),
+        ({"structured_outputs": {"regex": "a+", "json": None}}, "regex", "a+"),
+        ({"structured_outputs": {"choice": ["é", "b"]}}, "choice", ["é", "b"]),
+        ({"structured_outputs": {"grammar": EBNF}}, "ebnf_grammar", EBNF),
+        ({"structured_outputs": {"grammar": LARK}}, "lark", LARK),
+        ({"guided_json": SCHEMA}, "json_schema", SCHEMA),
+        ({"guided_json": json.dumps(SCHEMA)}, "json_schema", SCHEMA),
+        ({"guided_regex": "a+"}, "regex", "a+"),
+        ({"guided_choice": ["a"]}, "choice", ["a"]),
+        ({"guided_grammar": EBNF}, "ebnf_grammar", EBNF),
+        ({"regex": "a+"}, "regex", "a+"),
+        ({"regex": ""}, "regex", ""),
+        ({"ebnf": EBNF}, "ebnf_grammar", EBNF),
+        ({"json_schema": json.dumps(SCHEMA)}, "json_schema", SCHEMA),
+        ({"json_schema": SCHEMA}, "json_schema", SCHEMA),
+        ({"grammar": EBNF}, "ebnf_grammar", EBNF),
+        ({"guided_decoding_guide_type": "lark", "guided_decoding_guide": LARK}, "lark", LARK),
+        ({"guided_regex": "a+", "structured_outputs": {"regex": "a+"}}, "regex", "a+"),
+    ],
+)
+@pytest.mark.parametrize("route", ["/chat/completions", "/completions"])
+def test_every_spelling_of_a_guide(http, model, route, fields, kind, source):
+    prompt = {"prompt": "Hello"} if route == "/completions" else {"messages": HELLO}
+    assert http.post(route, json=prompt | fields).status_code == 200
+    (request,) = model.requests
+    sent = request.guided_decoding_guide
+    assert request.guided_decoding_guide_type == kind
+    assert (json.loads(sent) if kind in ("json_schema", "choice") else sent) == source
+
+
+@pytest.mark.parametrize(
+    ("fields", "inputs"),
+    [
+        ({}, {}),
+        ({"max_tokens": 5, "max_completion_tokens": 7}, {"max_tokens": 7}),
+        ({"stop": "x"}, {"stop_words": ["x"]}),
+        ({"stop": []}, {}),
+        ({"seed": 0, "temperature": 0.5}, {"seed": 0, "temperature": 0.5}),
+        ({"seed": -2}, {"seed": 2**64 - 2}),
+        ({"seed": -1, "top_k": -1}, {}),
+        ({"top_p": 0}, {"top_p": 0, "top_k": 1}),
+        ({"repeat_penalty": 1.5, "min_p": 0.1}, {"repetition_penalty": 1.5, "min_p": 0.1}),
+        ({"guided_decoding_backend": "guidance"}, {"grammar_engine": "llguidance"}),
+        ({"reasoning_effort": "low"}, {"thinking_end": "</think>", "thinking_budget": 256}),
+        (
+            {"reasoning_effort": "high", "max_tokens": 100},
+            {"thinking_end": "</think>", "thinking_budget": 50, "max_tokens": 100},
+        ),
+        ({"chat_template_kwargs": {"enable_thinking": True}}, {"thinking_end": "</think>"}),
+        ({"thinking_token_budget": 9}, {"thinking_budget": 9}),
+        ({"tools": [TOOL], "tool_choice": "none"}, {}),
+        ({"tools": []}, {}),
+        ({"user": "u", "metadata": {"a": "b"}, "service_tier": "auto", "store": False}, {}),
+        ({"logprobs": False, "logit_bias": {}, "audio": None, "modalities": ["text"]}, {}),
+        ({"model": "org/scripted"}, {}),
+    ],
+)
+def test_settings_reach_the_wire(http, model, fields, inputs):
+    assert chat(http, **fields).status_code == 200
+    assert model.requests[0].model_dump(exclude_none=True, exclude={"messages"}) == inputs
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"guided_jsno": SCHEMA}, "guided_jsno"),
+        ({"logprobs": True}, "logprobs"),
+        ({"logprobs": 0}, "logprobs"),
+        ({"logit_bias": {"5": 1}}, "logit_bias"),
+        ({"functions": [{"name": "f"}]}, "functions"),
+        ({"temperature": -1}, "temperature"),
+        ({"temperature": "warm"}, "temperature"),
+        ({"max_tokens": 0}, "max_tokens"),
+        ({"max_completion_tokens": 2**40}, "max_completion_tokens"),
+        ({"n": 129}, "n"),
+        ({"stop": [1]}, "stop[0]"),
+        ({"messages": []}, "messages"),
+        ({"messages": None}, "messages"),
+        ({"messages": [{"role": "wizard", "content": "a"}]}, "messages[0].role"),
+        ({"messages": [{"role": "user"}]}, "messages[0]"),
+        (
+            {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]},
+            "messages[0].content[0].type",
+        ),
+        (
+            {"messages": [*HELLO, {"role": "tool", "tool_call_id": "c9", "content": "1"}]},
+            "messages[1].tool_call_id",
+        ),
+        ({"response_format": {"type": "yaml"}}, "response_format.type"),
+        ({"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
+        ({"response_format": {"type": "text", "regex": "a"}}, "response_format.regex"),
+        ({"structured_outputs": {}}, "structured_outputs"),
+        ({"structured_outputs": {"structural_tag": "x"}}, "structured_outputs.structural_tag"),
+        ({"structured_outputs": {"json": SCHEMA, "regex": "a"}}, "structured_outputs.regex"),
+        ({"response_format": named(SCHEMA), "guided_regex": "a"}, "guided_regex"),
+        ({"guided_decoding_guide": "a"}, "guided_decoding_guide"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"tools": [TOOL], "tool_choice": "function"}, "tool_choice"),
+        ({"tools": [TOOL], "tool_choice": {**TOOL, "function": {"name": "g"}}}, "tool_choice"),
+        ({"tools": [TOOL, TOOL]}, "tools"),
+        ({"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "tools[0].type"),
+        ({"tools": [{**TOOL, "function": {"name": 'f"'}}]}, "tools[0].function.name"),
+        (
+            {"tools": [{**TOOL, "function": {"name": "f", "parameters": {"type": "string"}}}]},
+            "tools[0].function.parameters",
+        ),
+        ({"chat_template_kwargs": {"persona": "x"}}, "chat_template_kwargs.persona"),
+        ({"add_generation_prompt": False}, "add_generation_prompt"),
+        ({"continue_final_message": True}, "continue_final_message"),
+    ],
+)
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_bad_field_is_refused_by_name(http, model, fields, param, stream):
+    response = chat(http, stream=stream, **fields)
+    error = response.json()["error"]
+    assert (response.status_code, error["param"]) == (400, param)
+    assert error["type"] == "invalid_request_error"
+    assert error["message"].startswith(f"{param}: ")
+    assert not model.requests
+
+
+@pytest.mark.parametrize(
+    "body", [b"", b"{", b"[]", b"\xff", b'{"temperature": NaN}', b'"\\ud800"', b"[" * 100_000]
+)
+def test_a_body_that_is_no_json_object_is_refused(http, body):
+    response = http.post("/chat/completions", content=body)
+    assert (response.status_code, response.json()["error"]["param"]) == (400, "body")
+
+
+def test_token_ids_are_no_prompt(http):
+    response = http.post("/completions", json={"prompt": [1, 2]})
+    assert (response.status_code, response.json()["error"]["param"]) == (400, "prompt[0]")
+
+
+def test_history_as_sdks_send_it_back(http, model):
+    parts = [{"type": "text", "text": "one"}, {"type": "text", "text": "two"}]
+    returned = {"content": None, "refusal": None, "annotations": [], "audio": None, "parsed": None}
+    messages = [
+        {"role": "user", "content": parts, "name": "ann"},
+        {"role": "assistant", "tool_calls": [{**CALL, "index": 0}], **returned},
+        {"role": "tool", "tool_call_id": "c1", "content": "42"},
+    ]
+    assert chat(http, messages=messages).status_code == 200
+    assert json.loads(model.requests[0].messages) == [
+        {"role": "user", "content": "one\ntwo", "name": "ann"},
+        {"role": "assistant", "content": "", "tool_calls": [CALL]},
+        {"role": "tool", "tool_call_id": "c1", "content": "42", "name": "f"},
+    ]
+
+
+def test_a_final_message_can_be_continued(http, model):
+    messages = [*HELLO, {"role": "assistant", "content": "Well,"}]
+    chat(http, messages=messages, continue_final_message=True, add_generation_prompt=False)
+    (request,) = model.requests
+    assert (json.loads(request.messages), request.reply_prefix) == (HELLO, "Well,")

@@ -1,0 +1,24 @@
+"""Talking to a server: typed clients, programs and batches. Imports no torch."""
+
+from jackstay.client.async_client import AsyncClient
+from jackstay.client.programs import Program, State, assistant, function, gen, select, system, user
+from jackstay.client.replies import AsyncStream, Reply, Stream
+from jackstay.client.requests import Options
+from jackstay.client.sync_client import Client
+
+__all__ = [
+    "AsyncClient",
+    "AsyncStream",
+    "Client",
+    "Options",
+    "Program",
+    "Reply",
+    "State",
+    "Stream",
+    "assistant",
+    "function",
+    "gen",
+    "select",
+    "system",
+    "user",
+]

@@ -1,0 +1,88 @@
+"""`jackstay generate`, and the flags with which commands reach a server."""
+
+import sys
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from jackstay.cli.guide import GuideFlags
+from jackstay.client import Client, Options, Reply
+from jackstay.errors import RequestError
+
+OptionFlags = Annotated[
+    Options | None,
+    Parameter(name="*", group="Generation", negative="", json_dict=False, json_list=False),
+]
+
+
+@Parameter(name="*", group="Server")
+@dataclass
+class ServerFlags:
+    url: str | None = None
+    """grpc://HOST:8001, http://HOST:8000, or an OpenAI-compatible URL that ends in /v1; grpcs and
+    https use TLS. Default: JACKSTAY_URL, or grpc://localhost:8001. The API key comes from
+    JACKSTAY_API_KEY or JACKSTAY_API_KEY_FILE."""
+    model: str | None = None
+    """Needed only where a /v1 server lists several."""
+    ca_file: Path | None = None
+    """Certificates to trust. Default: SSL_CERT_FILE, or the public authorities."""
+
+
+def generate(
+    prompt: str | None = None,
+    /,
+    *,
+    stream: Annotated[bool, Parameter(negative="")] = False,
+    verbose: Annotated[bool, Parameter(alias="-v", negative="")] = False,
+    guide: GuideFlags | None = None,
+    options: OptionFlags = None,
+    server: ServerFlags | None = None,
+) -> None:
+    """Print a server's answer to one prompt.
+
+    Example: `jackstay generate "Is Paris in France?" --choice yes --choice no`
+
+    Args:
+        prompt: What to ask. Default: standard input.
+        stream: Print text as it comes. It satisfies the guide only if the exit status is 0.
+        verbose: Print the reasoning and the token counts to standard error.
+    """
+    wanted = (guide or GuideFlags()).to_guide()
+    text = _read_stdin() if prompt is None or prompt == "-" else prompt
+    with Client(**asdict(server or ServerFlags())) as client:
+        if stream:
+            with client.stream(text, wanted, **options or {}) as pieces:
+                for piece in pieces:
+                    print(piece, end="", flush=True)
+            reply = pieces.reply
+            print()
+        else:
+            reply = client.reply(text, wanted, **options or {})
+            print(reply.text)
+    if reply.finish_reason == "length":
+        print("note: the reply was cut at its token limit", file=sys.stderr)
+    if verbose:
+        _print_details(reply)
+
+
+def _read_stdin() -> str:
+    try:
+        prompt = "" if sys.stdin.isatty() else sys.stdin.buffer.read().decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise RequestError("standard input is not UTF-8 text") from None
+    if not prompt.strip():
+        raise RequestError("give a prompt, as an argument or on standard input")
+    return prompt.removesuffix("\n").removesuffix("\r")
+
+
+def _print_details(reply: Reply[object]) -> None:
+    if reply.reasoning:
+        print(f"reasoning: {reply.reasoning}", file=sys.stderr)
+    print(
+        f"tokens: {reply.num_input_tokens} in ({reply.num_cached_tokens} cached), "
+        f"{reply.num_output_tokens} out ({reply.num_forced_tokens} forced); "
+        f"attempts: {reply.num_attempts}",
+        file=sys.stderr,
+    )

@@ -1,0 +1,37 @@
+"""Keeping a fixed number of requests in flight."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable
+from typing import TypeVar
+
+from jackstay.errors import RequestError
+
+Item = TypeVar("Item")
+
+DEFAULT_CONCURRENCY = 64
+
+
+async def for_each(
+    items: Iterable[Item], handle: Callable[[Item], Awaitable[None]], concurrency: int
+) -> None:
+    """Draws an item only when there is room for it. The first error cancels the rest."""
+    if concurrency < 1:
+        raise RequestError("concurrency must be at least 1")
+    remaining = iter(items)
+
+    async def work() -> None:
+        for item in remaining:
+            await handle(item)
+            await asyncio.sleep(
+                0
+            )  # Items that fail before they are sent never yield by themselves.
+
+    try:
+        async with asyncio.TaskGroup() as group:
+            for _ in range(concurrency):
+                group.create_task(work())
+    except ExceptionGroup as failures:
+        first = failures.exceptions[0]
+    else:
+        return
+    raise first

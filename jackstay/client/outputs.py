@@ -1,0 +1,66 @@
+"""From the type that a caller asks for to a guide, and from a reply's text back to that type."""
+
+import json
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from enum import Enum
+from functools import lru_cache
+from typing import Any, Literal, get_args, get_origin
+
+from pydantic import PydanticUserError, TypeAdapter, ValidationError
+
+from jackstay.errors import CheckFailedError, GuideError
+from jackstay.guides import Guide
+
+
+@dataclass(frozen=True)
+class Output:
+    guide: Guide | None
+    parse: Callable[[str], Any]
+
+
+def read_output(wanted: Any) -> Output:
+    """`wanted` is a `Guide`, or any type that Pydantic knows. `str` and None mean free text."""
+    if wanted is None or wanted is str:
+        return Output(None, str)
+    if isinstance(wanted, Guide):
+        return Output(wanted, json.loads if wanted.kind in ("json", "json_schema") else str)
+    if isinstance(wanted, str) or not isinstance(wanted, Hashable):
+        raise GuideError(
+            f"expected a type or a Guide, not a {type(wanted).__name__}: "
+            "wrap it in Guide.json_schema(), Guide.choice() or Guide.regex()"
+        )
+    return _read_type(wanted)
+
+
+@lru_cache(maxsize=256)
+def _read_type(wanted: Any) -> Output:
+    if labels := _labels(wanted):
+        return Output(Guide.choice(list(labels)), labels.__getitem__)
+    try:
+        adapter = TypeAdapter(wanted)
+        schema = adapter.json_schema()
+    except PydanticUserError as error:
+        raise GuideError(f"{wanted!r} has no JSON schema: {error}") from None
+
+    def parse(text: str) -> Any:
+        try:
+            return adapter.validate_json(text)
+        except ValidationError as error:  # A model's own validators know more than its schema.
+            raise CheckFailedError(f"the reply {text!r} fails validation: {error}") from error
+
+    return Output(Guide.json_schema(schema), parse)
+
+
+def _labels(wanted: Any) -> dict[str, Any] | None:
+    """An Enum or Literal of strings is a choice, which the model writes without quotes."""
+    if get_origin(wanted) is Literal:
+        members = get_args(wanted)
+    elif isinstance(wanted, type) and issubclass(wanted, Enum):
+        members = tuple(wanted)
+    else:
+        return None
+    labels = [member.value if isinstance(member, Enum) else member for member in members]
+    if all(isinstance(label, str) for label in labels):
+        return dict(zip(labels, members, strict=True))
+    return None

@@ -1,0 +1,116 @@
+"""What a client hands back: a whole reply, or a stream that ends in one."""
+
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass
+from typing import Generic, Self, TypeVar
+
+from jackstay.client import background
+from jackstay.client.outputs import Output
+from jackstay.wire import FinishReason, Piece
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class Reply(Generic[T]):
+    value: T
+    """The text, parsed as the type that was asked for."""
+    text: str
+    reasoning: str
+    """What the model thought before it answered."""
+    finish_reason: FinishReason
+    """Only free text can end in "length": a guided reply that is cut raises `TruncatedError`."""
+    num_input_tokens: int
+    num_output_tokens: int
+    num_cached_tokens: int
+    """Input tokens that the prefix cache spared."""
+    num_forced_tokens: int
+    """Output tokens that the guide left no choice about."""
+    num_attempts: int
+
+    @classmethod
+    def join(cls, pieces: list[Piece], output: Output) -> Self:
+        text, last = "".join(piece.text_output for piece in pieces), pieces[-1]
+        return cls(
+            value=output.parse(text),
+            text=text,
+            reasoning="".join(piece.reasoning_output for piece in pieces),
+            finish_reason=last.finish_reason or "stop",
+            num_input_tokens=last.num_input_tokens,
+            num_output_tokens=last.num_output_tokens,
+            num_cached_tokens=last.num_cached_tokens,
+            num_forced_tokens=last.num_forced_tokens,
+            num_attempts=last.num_attempts,
+        )
+
+
+class AsyncStream(Generic[T]):
+    """Yields text as it comes. Only a stream that ends without an error satisfies its guide.
+
+    Closing it, or dropping it, cancels the request.
+    """
+
+    def __init__(self, responses: AsyncGenerator[list[Piece], None], output: Output) -> None:
+        self._responses = responses
+        self._output = output
+        self._pieces: list[Piece] = []
+        self._reply: Reply[T] | None = None
+
+    @property
+    def reply(self) -> Reply[T]:
+        """The whole reply, once the stream has been read to its end."""
+        if self._reply is None:
+            raise RuntimeError("the stream has not been read to a successful end")
+        return self._reply
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> str:
+        async for pieces in self._responses:
+            self._pieces += pieces
+            if text := "".join(piece.text_output for piece in pieces):
+                return text
+        if self._pieces and self._pieces[-1].finish_reason:
+            self._reply = Reply.join(self._pieces, self._output)
+        raise StopAsyncIteration
+
+    async def aclose(self) -> None:
+        await self._responses.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+
+class Stream(Generic[T]):
+    """An `AsyncStream` for code that blocks."""
+
+    def __init__(self, stream: AsyncStream[T]) -> None:
+        self._stream = stream
+
+    @property
+    def reply(self) -> Reply[T]:
+        return self._stream.reply
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> str:
+        if (text := background.run(self._read())) is None:
+            raise StopIteration
+        return text
+
+    async def _read(self) -> str | None:
+        return await anext(self._stream, None)
+
+    def close(self) -> None:
+        background.run(self._stream.aclose())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

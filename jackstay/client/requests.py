@@ -1,0 +1,108 @@
+"""From a caller's prompt and options to a `wire.Request`."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict
+
+from pydantic import ValidationError
+
+from jackstay.errors import RequestError
+from jackstay.guides import Guide
+from jackstay.wire import Request
+
+Prompt = str | Sequence[Mapping[str, Any]]
+"""What the user says, or chat messages such as `{"role": "user", "content": "Hello"}`."""
+
+
+class Options(TypedDict, total=False):
+    """How to generate. The command line has a flag for each.
+
+    Attributes:
+        system: A system message to put before the prompt.
+        raw: Send the prompt as it is, without the model's chat template.
+        reply_prefix: How the assistant's turn begins. The reply and its guide go on from there.
+        max_tokens: The most tokens to generate. Default: the rest of the context.
+        temperature: Above 0 samples. Default: greedy.
+        top_k: Sample from this many of the likeliest tokens.
+        top_p: Sample from the likeliest tokens that add up to this probability.
+        min_p: Drop tokens less likely than this share of the likeliest.
+        seed: Makes sampling repeatable.
+        repetition_penalty: Above 1 discourages tokens that have been seen.
+        presence_penalty: Subtracted from the logit of each token that has been generated.
+        frequency_penalty: Subtracted from a token's logit each time it is generated.
+        min_tokens: The fewest tokens to generate.
+        stop: Text that ends the reply and is left out of it.
+        bad_words: Text that the reply must not hold.
+        describe_guide: Tell the model about the guide in the prompt.
+        thinking_end: Let the model write freely up to this marker before its answer.
+        thinking_budget: The most tokens to spend on thinking.
+        grammar_engine: llguidance or xgrammar. Default: the server chooses.
+        timeout_s: Give up on a request after this many seconds.
+    """
+
+    system: str
+    raw: bool
+    reply_prefix: str
+    max_tokens: int
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    seed: int
+    repetition_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
+    min_tokens: int
+    stop: list[str] | str
+    bad_words: list[str] | str
+    describe_guide: bool
+    thinking_end: str
+    thinking_budget: int
+    grammar_engine: str
+    timeout_s: float
+
+
+def build_request(
+    prompt: Prompt, guide: Guide | None, options: Options, *, stream: bool = False
+) -> Request:
+    if unknown := options.keys() - Options.__optional_keys__:
+        raise RequestError(f"unknown option: {', '.join(sorted(unknown))}")
+    inputs: dict[str, Any] = {**options, "stream": stream or None}
+    inputs |= _prompt_inputs(prompt, inputs.pop("system", None), inputs.pop("raw", False))
+    inputs["stop_words"] = _as_list(inputs.pop("stop", None))
+    inputs["bad_words"] = _as_list(inputs.get("bad_words"))
+    if guide is not None:
+        inputs["guided_decoding_guide_type"] = guide.kind
+        inputs["guided_decoding_guide"] = guide.source or None
+        inputs["extra_properties"] = guide.extra_properties or None
+    return checked_request(inputs)
+
+
+def checked_request(inputs: dict[str, Any]) -> Request:
+    try:
+        return Request.model_validate(inputs)
+    except ValidationError as error:
+        problems = (f"{problem['loc'][0]}: {problem['msg']}" for problem in error.errors())
+        raise RequestError("; ".join(problems)) from None
+
+
+def _prompt_inputs(prompt: Prompt, system: str | None, raw: bool) -> dict[str, Any]:
+    if raw:
+        if system is not None or not isinstance(prompt, str):
+            raise RequestError("a raw prompt is one string, with no system or chat messages")
+        return {"text_input": prompt}
+    messages: list[Any] = [] if system is None else [{"role": "system", "content": system}]
+    if isinstance(prompt, str):
+        messages.append({"role": "user", "content": prompt})
+    elif isinstance(prompt, Sequence) and all(isinstance(turn, Mapping) for turn in prompt):
+        messages += map(dict, prompt)
+    else:
+        raise RequestError("a prompt is a string or a list of chat messages; see generate_many")
+    try:
+        return {"messages": json.dumps(messages, ensure_ascii=False)}
+    except TypeError as error:
+        raise RequestError(f"messages: {error}") from None
+
+
+def _as_list(words: list[str] | str | None) -> list[str] | None:
+    return [words] if isinstance(words, str) else words

@@ -1,0 +1,151 @@
+"""How each OpenAI-compatible server spells a request. What it cannot be told is refused by name."""
+
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from jackstay.client.transports.triton import input_values
+from jackstay.errors import GuideError, RequestError
+from jackstay.guides import Guide
+from jackstay.wire import Request
+
+Body = dict[str, Any]
+
+
+def _same(names: str) -> dict[str, str]:
+    return {name: name for name in names.split()}
+
+
+_STANDARD_NAMES = {
+    "text_input": "prompt",
+    "stop_words": "stop",
+    "num_return_sequences": "n",
+    **_same("messages max_tokens stream seed temperature top_p top_k min_p"),
+    **_same("presence_penalty frequency_penalty"),
+}
+_HANDLED_HERE = {
+    "guided_decoding_guide_type",
+    "guided_decoding_guide",
+    "extra_properties",
+    "reply_prefix",
+    "timeout_s",
+    "allow_truncation",
+    "return_num_input_tokens",
+    "return_num_output_tokens",
+}
+
+
+@dataclass(frozen=True)
+class Dialect:
+    name: str
+    spell_guide: Callable[[Guide], Body | None]
+    """None for a kind of guide that the server lacks."""
+    extra_names: dict[str, str]
+    """From wire inputs to this server's fields, beyond the standard ones."""
+    default_max_tokens: int | None = None
+    """For `/completions`, where leaving it out means 16. None asks for the rest of the context."""
+
+    def write_body(self, request: Request, guide: Guide | None) -> Body:
+        names = _STANDARD_NAMES | self.extra_names
+        values = {k: v for k, v in input_values(request).items() if v is not False}
+        if unsupported := values.keys() - names.keys() - _HANDLED_HERE:
+            raise RequestError(f"{self.name} does not take {', '.join(sorted(unsupported))}")
+        body: Body = {names[name]: value for name, value in values.items() if name in names}
+        body.setdefault("temperature", 0)
+        if request.messages is None:
+            body.setdefault("max_tokens", self.default_max_tokens)
+        else:
+            body["messages"] = json.loads(request.messages)
+        if request.reply_prefix:
+            if request.messages is None:
+                raise RequestError("reply_prefix goes with chat messages")
+            body["messages"].append({"role": "assistant", "content": request.reply_prefix})
+            body |= {"continue_final_message": True, "add_generation_prompt": False}
+        if request.stream:
+            body["stream_options"] = {"include_usage": True}
+        if guide is None:
+            return body
+        if (spelling := self.spell_guide(guide)) is None:
+            raise GuideError(f"{self.name} takes no guide of type {guide.kind}")
+        return body | spelling
+
+
+def _response_format(guide: Guide) -> Body | None:
+    """The part that every server shares. An object is one way to satisfy `json`."""
+    if guide.kind == "json":
+        return {"response_format": {"type": "json_object"}}
+    if guide.kind != "json_schema":
+        return None
+    named = {"name": "reply", "schema": json.loads(guide.source)}
+    return {"response_format": {"type": "json_schema", "json_schema": named}}
+
+
+def _as_regex(guide: Guide) -> str:
+    if guide.kind == "regex":
+        return guide.source
+    # `re.escape` also escapes spaces and line ends, which not every engine can read.
+    options = json.loads(guide.source)
+    return "|".join(re.sub(r"[\\.^$*+?()\[\]{}|]", r"\\\g<0>", option) for option in options)
+
+
+@lru_cache(maxsize=64)
+def _as_gbnf(guide: Guide) -> str:
+    """Our EBNF for xgrammar is also GBNF. A user's may not be: GBNF has no `_` in names."""
+    return guide.reading.translate("xgrammar").grammar
+
+
+def _jackstay(guide: Guide) -> Body:
+    return {"guided_decoding_guide_type": guide.kind, "guided_decoding_guide": guide.source}
+
+
+def _vllm(guide: Guide) -> Body | None:
+    keys = {"regex": "regex", "choice": "choice", "ebnf_grammar": "grammar", "lark": "grammar"}
+    if (key := keys.get(guide.kind)) is None:
+        return _response_format(guide)
+    value = json.loads(guide.source) if key == "choice" else guide.source
+    # 0.12 renamed these. Either side of it ignores the other's spelling.
+    return {"structured_outputs": {key: value}, f"guided_{key}": value}
+
+
+def _sglang(guide: Guide) -> Body | None:
+    if guide.kind in ("regex", "choice"):
+        return {"regex": _as_regex(guide)}
+    return {"ebnf": guide.source} if guide.kind == "ebnf_grammar" else _response_format(guide)
+
+
+def _trtllm(guide: Guide) -> Body | None:
+    if guide.kind in ("regex", "choice"):
+        return {"response_format": {"type": "regex", "regex": _as_regex(guide)}}
+    if guide.kind == "ebnf_grammar":
+        return {"response_format": {"type": "ebnf", "ebnf": guide.source}}
+    return _response_format(guide)
+
+
+def _llama_cpp(guide: Guide) -> Body | None:
+    if guide.kind in ("regex", "choice", "ebnf_grammar"):
+        return {"grammar": _as_gbnf(guide)}
+    # Its `/completions` ignores `response_format`; this field works on both routes.
+    if guide.kind == "json_schema":
+        return {"json_schema": json.loads(guide.source)}
+    return {"json_schema": {"type": "object"}} if guide.kind == "json" else None
+
+
+_COMMON_EXTRAS = _same("repetition_penalty min_tokens")
+_VLLM_EXTRAS = _COMMON_EXTRAS | _same("bad_words")
+_OUR_EXTRAS = _VLLM_EXTRAS | _same(
+    "extra_properties grammar_engine describe_guide thinking_end thinking_budget timeout_s"
+)
+
+BY_OWNER = {
+    "jackstay": Dialect("jackstay's OpenAI API", _jackstay, _OUR_EXTRAS),
+    "vllm": Dialect("vLLM", _vllm, _VLLM_EXTRAS),
+    "sglang": Dialect("SGLang", _sglang, _COMMON_EXTRAS, default_max_tokens=1024),
+    "tensorrt_llm": Dialect("trtllm-serve", _trtllm, _COMMON_EXTRAS, default_max_tokens=1024),
+    "llamacpp": Dialect("llama.cpp", _llama_cpp, {"repetition_penalty": "repeat_penalty"}),
+}
+"""By the `owned_by` of a server's `/v1/models`."""
+UNKNOWN = Dialect("this server", _vllm, _VLLM_EXTRAS, default_max_tokens=1024)
+"""Gateways hide their owner, and most pass vLLM's fields on."""

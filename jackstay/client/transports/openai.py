@@ -1,0 +1,126 @@
+"""Any OpenAI-compatible server. One may ignore a guide, so the final check runs on this side."""
+
+from collections import defaultdict
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from functools import lru_cache
+from typing import Any
+
+from jackstay import errors
+from jackstay.client.transports import dialects
+from jackstay.client.transports.base import Transport
+from jackstay.client.transports.endpoint import Endpoint
+from jackstay.client.transports.http import HttpSession
+from jackstay.guides import Guide
+from jackstay.wire import Piece, Request
+
+# A guide keeps its validator, which is slow to build.
+_guide_from_wire = lru_cache(maxsize=64)(Guide.from_wire)
+
+
+class OpenAICompatible(Transport):
+    def __init__(self, endpoint: Endpoint, model: str | None) -> None:
+        super().__init__(endpoint)
+        self._session = HttpSession(endpoint)
+        self._model = model
+        self._dialect: dialects.Dialect | None = None
+
+    async def _exchange(self, request: Request) -> AsyncGenerator[list[Piece], None]:
+        guide = _read_guide(request)
+        try:
+            self._dialect = self._dialect or await self._discover()
+            body = self._dialect.write_body(request, guide) | {"model": self._model}
+            path = "/completions" if request.messages is None else "/chat/completions"
+            reply = _Reply()
+            async with aclosing(self._session.post(path, body)) as events:
+                async for event in events:
+                    if pieces := reply.read(event):
+                        yield pieces
+        except (KeyError, TypeError, AttributeError) as error:
+            message = f"{self.endpoint.url} does not answer as OpenAI's API does: {error!r}"
+            raise errors.ServerError(message) from error
+        for piece in reply.last_pieces:
+            if guide and piece.finish_reason == "stop":
+                guide.check("".join(reply.texts[piece.sequence_index]))
+            elif guide and not request.allow_truncation:
+                raise errors.TruncatedError("max_tokens cut the reply short of its guide's end")
+        if reply.last_pieces:
+            yield reply.counted_last_pieces()
+
+    async def is_ready(self) -> bool:
+        try:
+            await self._session.get("/models")
+        except errors.JackstayError:
+            return False
+        return True
+
+    async def aclose(self) -> None:
+        await self._session.aclose()
+
+    async def _discover(self) -> dialects.Dialect:
+        """Learn from the list of models which server this is, and which model to name."""
+        try:
+            cards = (await self._session.get("/models"))["data"]
+        except errors.ServerError:
+            if self._model is None:
+                raise
+            cards = []
+        owners = {card["id"]: card.get("owned_by") for card in cards}
+        if self._model is None and len(owners) != 1:
+            listed = ", ".join(owners) or "none"
+            raise errors.RequestError(f"name a model; {self.endpoint.url} lists: {listed}")
+        self._model = self._model or next(iter(owners))
+        owner = owners.get(self._model) or next(iter(owners.values()), None)
+        return dialects.BY_OWNER.get(owner or "", dialects.UNKNOWN)
+
+
+class _Reply:
+    """Holds back each sequence's last piece, until its text is checked and the usage is known."""
+
+    def __init__(self) -> None:
+        self.texts: dict[int, list[str]] = defaultdict(list)
+        self.last_pieces: list[Piece] = []
+        self._usage: dict[str, Any] = {}
+
+    def read(self, event: dict[str, Any]) -> list[Piece]:
+        """The pieces of an event that may go on at once."""
+        self._usage = event.get("usage") or self._usage
+        early = []
+        for piece in map(_read_choice, event.get("choices") or ()):
+            self.texts[piece.sequence_index].append(piece.text_output)
+            if piece.finish_reason:
+                self.last_pieces.append(piece)
+            elif piece.text_output or piece.reasoning_output:
+                early.append(piece)
+        return early
+
+    def counted_last_pieces(self) -> list[Piece]:
+        """The API counts the output of all sequences together, so the first gets that count."""
+        details = self._usage.get("prompt_tokens_details") or {}
+        for piece in self.last_pieces:
+            piece.num_input_tokens = self._usage.get("prompt_tokens") or 0
+            piece.num_cached_tokens = details.get("cached_tokens") or 0
+        self.last_pieces[0].num_output_tokens = self._usage.get("completion_tokens") or 0
+        return self.last_pieces
+
+
+def _read_choice(choice: dict[str, Any]) -> Piece:
+    message = choice.get("delta") or choice.get("message") or {}
+    reason: Any = choice.get("finish_reason") or ""
+    if reason == "abort":
+        raise errors.UnavailableError("the server abandoned the request")
+    if reason not in ("", "stop", "length"):
+        raise errors.ServerError(f"the server ended the reply with finish_reason {reason!r}")
+    return Piece(
+        text_output=choice.get("text") or message.get("content") or "",
+        reasoning_output=message.get("reasoning") or message.get("reasoning_content") or "",
+        finish_reason=reason,
+        sequence_index=choice.get("index") or 0,
+    )
+
+
+def _read_guide(request: Request) -> Guide | None:
+    kind, source = request.guided_decoding_guide_type, request.guided_decoding_guide
+    if not kind and not source:
+        return None
+    return _guide_from_wire(kind or "", source, bool(request.extra_properties))

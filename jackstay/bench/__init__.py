@@ -1,0 +1,1 @@
+"""`jackstay bench`: the same requests to several servers, in turns."""

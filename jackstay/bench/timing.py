@@ -1,0 +1,72 @@
+"""Sends rows to one server, a fixed number at a time, and records what came back and when."""
+
+import asyncio
+import time
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from jackstay import wire
+from jackstay.bench.grading import is_right_call
+from jackstay.bench.workload import Row
+from jackstay.client.transports import Transport
+from jackstay.errors import JackstayError
+
+
+@dataclass
+class Outcome:
+    row: Row
+    text: str = ""
+    first_token_s: float | None = None
+    latency_s: float = 0
+    last: wire.Piece | None = None
+    error: JackstayError | None = None
+
+    @property
+    def fault(self) -> str | None:
+        """Why the reply is not valid. Without a guide, any reply that arrives is."""
+        if self.error or not self.last:
+            return str(self.error)
+        if self.row.guide and self.last.finish_reason == "length":
+            return "max_tokens cut the reply"
+        if self.row.guide and not self.row.guide.matches(self.text):
+            return "the reply does not fit its schema"
+        return None
+
+    @property
+    def is_right_call(self) -> bool:
+        accepted = self.row.accepted_arguments
+        return accepted is not None and not self.fault and is_right_call(self.text, accepted)
+
+
+class Turn(NamedTuple):
+    outcomes: list[Outcome]
+    elapsed_s: float
+
+
+async def take_turn(
+    transport: Transport, rows: list[Row], concurrency: int, tag: str, stream: bool
+) -> Turn:
+    outcomes = [Outcome(row) for row in rows]
+    requests = [row.to_wire(tag, stream) for row in rows]
+    unsent = zip(requests, outcomes, strict=True)
+
+    async def keep_one_in_flight() -> None:
+        for request, outcome in unsent:
+            await _send(transport, request, outcome)
+
+    start = time.perf_counter()
+    await asyncio.gather(*(keep_one_in_flight() for _ in range(concurrency)))
+    return Turn(outcomes, time.perf_counter() - start)
+
+
+async def _send(transport: Transport, request: wire.Request, outcome: Outcome) -> None:
+    start = time.perf_counter()
+    try:
+        async for pieces in transport.send(request):
+            outcome.text += "".join(piece.text_output for piece in pieces)
+            outcome.last = pieces[-1]
+            if request.stream and outcome.text and outcome.first_token_s is None:
+                outcome.first_token_s = time.perf_counter() - start
+    except JackstayError as error:
+        outcome.error = error
+    outcome.latency_s = time.perf_counter() - start

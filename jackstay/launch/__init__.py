@@ -1,0 +1,1 @@
+"""Checks before a launch, and the processes of a running server."""

@@ -1,0 +1,139 @@
+"""What a launch starts: the command lines and environments of its processes."""
+
+import math
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from jackstay.launch.access import access_flags
+from jackstay.launch.network import local_url
+from jackstay.launch.options import ServerOptions
+from jackstay.launch.triton import Triton, python_environment
+from jackstay.repository.settings import Deployment
+
+SHARED_MEMORY_MIB = 16
+"""What each Python model takes at first. It grows with the requests in flight."""
+
+_STAY_LOCAL = {"HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "1", "TRTLLM_NO_USAGE_STATS": "1"}
+# On a CPU every core belongs to the model; other libraries' pools would only spin beside it.
+_NO_THREAD_POOLS = {
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "MKL_NUM_THREADS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+}
+
+
+@dataclass(frozen=True)
+class Plan:
+    repository: Path
+    deployment: Deployment | None
+    """None for a repository that jackstay did not write."""
+    triton: Triton
+    options: ServerOptions
+    world_size: int
+    model_names: tuple[str, ...] = ()
+    """What OpenAI requests may call the model, beside the deployment's name for it."""
+    worker_models: tuple[str, ...] = ("tensorrt_llm",)
+    """What ranks above 0 load, in a repository that jackstay did not write."""
+    mpirun_flags: tuple[str, ...] = ()
+    triton_flags: tuple[str, ...] = ()
+    """Further flags for rank 0."""
+
+    @property
+    def backend(self) -> str | None:
+        return self.deployment.backend if self.deployment else None
+
+    @property
+    def uses_mpirun(self) -> bool:
+        """On one machine the `pytorch` backend spawns its own workers."""
+        return self.world_size > 1 and (self.backend != "pytorch" or bool(self.options.node_names))
+
+    def url(self, scheme: str, port: int) -> str:
+        return local_url(scheme, self.options.host, port)
+
+    def triton_command(self, name: str, backend_dir: Path, api_key: str | None) -> list[str]:
+        """`name` is unique to this server; its shared memory regions start with it."""
+        leader = [
+            *self._rank_command(0, name, backend_dir),
+            *self._listening_flags(),
+            *access_flags(self.options, api_key),
+            *self.triton_flags,
+        ]
+        if not self.uses_mpirun:
+            return leader
+        wrapper = ["trtllm-llmapi-launch"] if self.backend == "pytorch" else []
+        command = ["mpirun", "--allow-run-as-root", *self.mpirun_flags, *self._node_flags()]
+        command += ["-n", "1", *wrapper, *leader]
+        for rank in range(1, self.world_size):
+            worker = [*self._rank_command(rank, name, backend_dir), *self._worker_flags()]
+            command += [":", "-n", "1", *wrapper, *worker]
+        return command
+
+    def triton_environment(self) -> dict[str, str]:
+        env = self.triton.environment()
+        if key_file := env.get("JACKSTAY_API_KEY_FILE"):
+            env["JACKSTAY_API_KEY_FILE"] = str(Path(key_file).absolute())
+        if self.backend == "cpu":
+            env = _NO_THREAD_POOLS | env
+        return env | _STAY_LOCAL if self.deployment else env
+
+    def openai_command(self) -> list[str]:
+        assert self.deployment
+        names = dict.fromkeys([self.deployment.model, *self.model_names])
+        return [
+            *(sys.executable, "-P", "-m", "jackstay.openai_api"),
+            f"--host={self.options.host}",
+            f"--port={self.options.openai_port}",
+            f"--triton-url={self.url('grpc', self.options.grpc_port)}",
+            *(f"--model={name}" for name in names),
+        ]
+
+    def openai_environment(self) -> dict[str, str]:
+        # Its only peer is Triton on this machine, whatever address that listens on.
+        return _NO_THREAD_POOLS | python_environment() | {"no_proxy": "*", "no_grpc_proxy": "*"}
+
+    def _rank_command(self, rank: int, name: str, backend_dir: Path) -> list[str]:
+        command = [
+            str(self.triton.program),
+            f"--id={name}",
+            f"--model-repository={self.repository}",
+            f"--backend-directory={backend_dir}",
+            "--disable-auto-complete-config",
+            f"--log-info={str(self.options.verbose).lower()}",
+            # Past this Triton hangs on its way out, so the supervisor's limit has to come first.
+            f"--exit-timeout-secs={math.ceil(self.options.drain_timeout_s) + 10}",
+            f"--backend-config=python,shm-region-prefix-name={name}_{rank}_",
+            f"--backend-config=python,shm-default-byte-size={SHARED_MEMORY_MIB << 20}",
+        ]
+        if self.backend == "cpu":
+            command += ["--pinned-memory-pool-byte-size=0", "--allow-gpu-metrics=false"]
+        return command
+
+    def _listening_flags(self) -> list[str]:
+        options = self.options
+        is_ipv6 = ":" in options.host
+        http_address = f"ipv6:{options.host}" if is_ipv6 else options.host
+        return [
+            f"--http-address={http_address}",
+            f"--http-port={options.http_port}",
+            f"--grpc-address={f'[{options.host}]' if is_ipv6 else options.host}",
+            f"--grpc-port={options.grpc_port}",
+            f"--metrics-address={http_address}",
+            f"--metrics-port={options.metrics_port}",
+        ]
+
+    def _worker_flags(self) -> list[str]:
+        models = ("tensorrt_llm_bls",) if self.backend == "python" else self.worker_models
+        return [
+            "--model-control-mode=explicit",
+            *(f"--load-model={model}" for model in models),
+            *(f"--allow-{endpoint}=false" for endpoint in ("http", "grpc", "metrics")),
+        ]
+
+    def _node_flags(self) -> list[str]:
+        if not (nodes := self.options.node_names):
+            return []
+        hosts = ",".join(f"{node}:{self.world_size // len(nodes)}" for node in nodes)
+        passed = ";".join(["PATH", "PYTHONPATH", "LD_LIBRARY_PATH", *_STAY_LOCAL])
+        return ["--host", hosts, "--bind-to", "none", "--mca", "mca_base_env_list", passed]

@@ -1,0 +1,198 @@
+"""A server's life: start it, watch it, and end it with nothing left."""
+
+import queue
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+import httpx
+import psutil
+
+from jackstay.build.progress import report
+from jackstay.client.access import read_api_key
+from jackstay.errors import ServerError, SetupError
+from jackstay.launch.access import hide_key
+from jackstay.launch.children import Child
+from jackstay.launch.plan import Plan
+from jackstay.launch.probes import Probes
+from jackstay.launch.triton import STUB
+from jackstay.launch.workspace import Workspace, is_alive, session_members
+
+_POLL_S = 0.1
+_WATCH_INTERVAL_S = 0.5
+_PROBE_INTERVAL_S = 2
+_EXIT_GRACE_S = 3
+
+
+@contextmanager
+def running(plan: Plan, workspace: Workspace) -> Iterator["Server"]:
+    """A server that is ready and proven. Leaving drains it, unless with a failure."""
+    server = Server(plan, workspace)
+    try:
+        server.wait_until_ready()
+        with suppress(KeyboardInterrupt):
+            yield server
+        server.drain()
+    finally:
+        server.abort()
+
+
+def interrupt_on_signals() -> None:
+    """Treat SIGTERM and a closed terminal like Ctrl-C, so that all three unwind the stack."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, _interrupt_once)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+        signal.signal(signal.SIGHUP, _interrupt_once)
+
+
+def _interrupt_once(*_: object) -> None:
+    # Wrappers such as `timeout` send it twice, which must not cut the draining short.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+    raise KeyboardInterrupt
+
+
+class Server:
+    def __init__(self, plan: Plan, workspace: Workspace) -> None:
+        self.plan = plan
+        self.api_key = read_api_key()
+        self._name = workspace.folder.name
+        self._probes = Probes(plan, self.api_key)
+        self._faults: queue.SimpleQueue[ServerError] = queue.SimpleQueue()
+        self._is_ending = threading.Event()
+        workspace.record(
+            model=plan.deployment.model if plan.deployment else str(plan.repository),
+            http_port=plan.options.http_port,
+            drain_timeout_s=plan.options.drain_timeout_s,
+        )
+        backend_dir = plan.triton.link_backends(workspace.folder / "backends")
+        self._triton = Child(
+            "Triton",
+            plan.triton_command(self._name, backend_dir, self.api_key),
+            workspace,
+            plan.triton_environment(),
+            # Python models import from the current folder. Others' configs hold relative paths.
+            cwd=plan.repository if plan.deployment else None,
+            hide_cpu_noise=plan.triton.is_from_wheel and not plan.options.verbose,
+        )
+        self._openai = None
+        if plan.options.openai:
+            command, env = plan.openai_command(), plan.openai_environment()
+            self._openai = Child("The OpenAI API", command, workspace, env)
+        self._children = [child for child in (self._triton, self._openai) if child]
+
+    def wait_until_ready(self) -> None:
+        limit_s = self.plan.options.load_timeout_s
+        deadline = time.monotonic() + limit_s
+        is_key_shown = bool(self.api_key)
+        while True:
+            is_ready = self._probes.is_ready(self._name)
+            # Once Triton has started a model's process, it has read its command line.
+            if is_key_shown and (is_ready or self._find(STUB)):
+                self._hide_key()
+                is_key_shown = False
+            if is_ready:
+                break
+            for child in self._children:
+                if not child.is_running:
+                    raise SetupError(f"{child.describe_exit()} The cause:\n{child.find_cause()}")
+            if time.monotonic() > deadline:
+                raise SetupError(
+                    f"The model did not load in {limit_s:g} s. Raise --load-timeout-s."
+                )
+            time.sleep(_POLL_S)
+        self._stubs = self._find(STUB) if self.plan.deployment else []
+        if self.plan.deployment:
+            self._probes.prove_guides()
+
+    def watch(self) -> None:
+        """Block until a process dies or hangs, and raise `ServerError` to say which."""
+        self._keep_probing("Triton or its runtime", self._probes.check_triton)
+        if self._openai:
+            self._keep_probing(self._openai.name, self._probes.check_openai)
+        while True:
+            try:
+                fault = self._faults.get(timeout=_WATCH_INTERVAL_S)
+            except queue.Empty:
+                fault = None
+            if fault := self._find_death() or fault:
+                raise fault
+
+    def drain(self) -> None:
+        self._is_ending.set()
+        limit_s = self.plan.options.drain_timeout_s
+        deadline = time.monotonic() + limit_s
+        with suppress(OSError):  # the terminal may be gone
+            report(f"Stopping. Requests in flight have {limit_s:g} s; Ctrl-C ends them now.")
+        # One OpenAI request can be several of Triton's, so Triton stays open until they are done.
+        if self._openai:
+            self._openai.process.terminate()
+            self._openai.wait(limit_s)
+        self._terminate_leader()
+        # Triton would also wait for idle connections, which clients keep open for minutes.
+        while self._triton.is_running and time.monotonic() < deadline:
+            self._triton.wait(_EXIT_GRACE_S if (was_idle := self._probes.is_idle()) else _POLL_S)
+            if was_idle and self._probes.is_idle():
+                break
+
+    def abort(self) -> None:
+        """End Triton first: the OpenAI API then tells its clients that their requests failed."""
+        self._is_ending.set()
+        self._triton.kill()
+        if self._openai:
+            self._openai.process.terminate()
+            self._openai.wait(_EXIT_GRACE_S)
+            self._openai.kill()
+
+    def _keep_probing(self, name: str, check: Callable[[], None]) -> None:
+        limit_s = self.plan.options.hang_timeout_s
+
+        def probe() -> None:
+            failing_s = 0.0
+            while failing_s < limit_s and not self._is_ending.wait(_PROBE_INTERVAL_S):
+                try:
+                    check()
+                    failing_s = 0
+                except ServerError as fault:
+                    self._faults.put(fault)
+                except (httpx.HTTPError, ValueError) as error:
+                    is_silent = isinstance(error, httpx.TimeoutException)
+                    failing_s += limit_s if is_silent else _PROBE_INTERVAL_S
+            self._faults.put(ServerError(f"{name} hangs: no answer for {limit_s:g} s."))
+
+        threading.Thread(target=probe, daemon=True).start()
+
+    def _find_death(self) -> ServerError | None:
+        for child in self._children:
+            if not child.is_running:
+                return ServerError(child.describe_exit())
+        if not all(map(is_alive, self._stubs)):
+            return ServerError("The runtime's process died.")
+        return None
+
+    def _terminate_leader(self) -> None:
+        """Signal rank 0 itself: mpirun would kill every rank within a second."""
+        leaders = self._find(self.plan.triton.program.name) if self.plan.uses_mpirun else []
+        for process in leaders:
+            with suppress(psutil.Error):
+                if f"--http-port={self.plan.options.http_port}" in process.cmdline():
+                    return process.terminate()
+        return self._triton.process.terminate()
+
+    def _find(self, program: str) -> list[psutil.Process]:
+        """Triton's processes that run this program."""
+        found = []
+        for process in session_members([self._triton.process.pid]):
+            with suppress(psutil.Error):
+                if process.name() == program:
+                    found.append(process)
+        return found
+
+    def _hide_key(self) -> None:
+        assert self.api_key
+        try:
+            hide_key(session_members([self._triton.process.pid]), self.api_key)
+        except OSError as error:
+            report(f"Warning: users of this machine can read the API key with `ps`: {error}")

@@ -95,7 +95,7 @@ def _prompt_inputs(prompt: Prompt, system: str | None, raw: bool) -> dict[str, A
     if isinstance(prompt, str):
         messages.append({"role": "user", "content": prompt})
     elif isinstance(prompt, Sequence) and all(isinstance(turn, Mapping) for turn in prompt):
-        messages += map(dict, prompt)
+        messages += prompt
     else:
         raise RequestError("a prompt is a string or a list of chat messages; see generate_many")
     try:

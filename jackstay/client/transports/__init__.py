@@ -5,7 +5,7 @@ from pathlib import Path
 from jackstay.client.transports.base import Transport
 from jackstay.client.transports.endpoint import Endpoint
 
-__all__ = ["Transport", "open_transport"]
+__all__ = ["Endpoint", "Transport", "open_transport"]
 
 
 def open_transport(

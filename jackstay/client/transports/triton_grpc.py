@@ -31,9 +31,10 @@ _CHANNEL_OPTIONS = [
 class TritonGrpc(Transport):
     """One channel, and one call per request, since Triton cancels only whole calls."""
 
-    def __init__(self, endpoint: Endpoint, model: str | None) -> None:
+    def __init__(self, endpoint: Endpoint, model: str | None, request_id: str = "") -> None:
         super().__init__(endpoint)
         self._model = model or DEFAULT_MODEL
+        self._request_id = request_id
         self._metadata = ((GRPC_KEY_HEADER, bearer(endpoint.api_key)),) if endpoint.api_key else ()
         self._loop: asyncio.AbstractEventLoop | None = None
 
@@ -53,7 +54,7 @@ class TritonGrpc(Transport):
 
     async def _exchange(self, request: Request) -> AsyncGenerator[list[Piece], None]:
         self._connect()
-        call = self._infer(_encode(request, self._model), metadata=self._metadata)
+        call = self._infer(_encode(request, self._model, self._request_id), metadata=self._metadata)
         try:
             while (response := await call.read()) is not grpc.aio.EOF:
                 if response.error_message:
@@ -99,8 +100,8 @@ def _open_channel(endpoint: Endpoint) -> grpc.aio.Channel:
     return grpc.aio.secure_channel(endpoint.address, grpc.ssl_channel_credentials(roots), options)
 
 
-def _encode(request: Request, model: str) -> Any:
-    message = service_pb2.ModelInferRequest(model_name=model)
+def _encode(request: Request, model: str, request_id: str) -> Any:
+    message = service_pb2.ModelInferRequest(model_name=model, id=request_id)
     for name, value in input_values(request).items():
         datatype = INPUTS[name].datatype
         elements = value if isinstance(value, list) else [value]

@@ -1,0 +1,119 @@
+#!/usr/bin/env python3
+"""Send raw prompts to Triton over gRPC, with the flags of NVIDIA's script of this name.
+
+Unlike that script, it is greedy and leaves the prompt out unless told otherwise, and an error
+exits non-zero.
+"""
+
+import argparse
+import asyncio
+import json
+import os
+import sys
+from typing import Any
+
+from jackstay.client.requests import checked_request
+from jackstay.client.transports import Endpoint, Transport
+from jackstay.client.transports.triton_grpc import TritonGrpc
+from jackstay.errors import JackstayError, RequestError
+from jackstay.wire import INPUTS, MODEL_NAMES, Request
+
+UNSUPPORTED_FLAGS = (
+    "--embedding-bias-words",
+    "--embedding-bias-weights",
+    "--lora-path",
+    "--lora-task-id",
+    "--overwrite-output-text",
+    "--return-context-logits",
+    "--return-generation-logits",
+    "--return-log-probs",
+    "--return-perf-metrics",
+)
+
+
+class Refuse(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any) -> None:  # type: ignore[override]
+        parser.error(f"jackstay does not support {self.option_strings[0]}")
+
+
+def parse_flags() -> argparse.Namespace:
+    """A flag whose `dest` is the name of an input tensor becomes that tensor."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("-p", "--prompt", required=True, help="a text, or a JSON array of texts")
+    add("-u", "--url", default=os.environ.get("JACKSTAY_URL"), help="default: localhost:8001")
+    add("--model-name", choices=MODEL_NAMES, default=MODEL_NAMES[0])
+    add("--request-id", default="")
+    add("-v", "--verbose", action="store_true", help="no effect: replies are always printed")
+    add("--batch-inputs", action="store_true", help="send the prompts together, not in turn")
+    add("--check-outputs", action="store_true", help="compare with --expected-outputs")
+    add("--expected-outputs", help="a text, or a JSON array with one for each prompt")
+    add("-o", "--output-len", dest="max_tokens", type=int, default=100)
+    add("-S", "--streaming", dest="stream", action="store_true")
+    add("-n", "--num-return-sequences", type=int)
+    add("-b", "--beam-width", type=int, choices=[1])
+    add("--exclude-input-in-output", action="store_true", default=None, help="the default")
+    add("--include-input-in-output", dest="exclude_input_in_output", action="store_false")
+    add("--guided-decoding-guide-type")
+    add("--guided-decoding-guide")
+    for name in ("temperature", "top-p", "repetition-penalty", "presence-penalty"):
+        add(f"--{name}", type=float)
+    add("--frequency-penalty", type=float)
+    for name in ("top-k", "seed", "end-id", "pad-id"):
+        add(f"--{name}", type=int)
+    for name in ("stop-words", "bad-words"):
+        add(f"--{name}", nargs="+")
+    for flag in UNSUPPORTED_FLAGS:
+        add(flag, nargs="*", action=Refuse, help=argparse.SUPPRESS)
+    flags = parser.parse_args()
+    if flags.check_outputs != (flags.expected_outputs is not None):
+        parser.error("--check-outputs and --expected-outputs go together")
+    return flags
+
+
+def read_texts(argument: str) -> list[str]:
+    try:
+        texts = json.loads(argument)
+    except ValueError:
+        return [argument]
+    is_list = isinstance(texts, list) and texts and all(isinstance(text, str) for text in texts)
+    return texts if is_list else [argument]
+
+
+async def ask(transport: Transport, index: int, request: Request, is_alone: bool) -> list[str]:
+    texts = [""] * (request.num_return_sequences or 1)
+    is_live = request.stream and is_alone and len(texts) == 1
+    label = f"{index}: "
+    async for pieces in transport.send(request):
+        for piece in pieces:
+            texts[piece.sequence_index] += piece.text_output
+            if is_live:
+                print(
+                    label + piece.text_output, end="\n" if piece.finish_reason else "", flush=True
+                )
+                label = ""
+    for number, text in enumerate(() if is_live else texts):
+        print(f"{index} [{number}]: {text}" if len(texts) > 1 else label + text)
+    return texts
+
+
+async def run(flags: argparse.Namespace) -> None:
+    inputs = {name: value for name, value in vars(flags).items() if name in INPUTS}
+    requests = [checked_request(inputs | {"text_input": text}) for text in read_texts(flags.prompt)]
+    url = f"grpc://{flags.url}" if flags.url and "://" not in flags.url else flags.url
+    if (endpoint := Endpoint.resolve(url, None, None)).protocol != "grpc":
+        raise RequestError(f"{endpoint.url} is no gRPC address: pass --url HOST:8001")
+    async with TritonGrpc(endpoint, flags.model_name, flags.request_id) as transport:
+        asks = (ask(transport, *each, not flags.batch_inputs) for each in enumerate(requests))
+        outputs = await asyncio.gather(*asks) if flags.batch_inputs else [await a for a in asks]
+    if flags.check_outputs:
+        expected = read_texts(flags.expected_outputs)
+        if [set(texts) for texts in outputs] != [{text} for text in expected]:
+            raise RequestError(f"expected {expected}, got {outputs}")
+
+
+if __name__ == "__main__":
+    try:
+        asyncio.run(run(parse_flags()))
+    except JackstayError as error:
+        sys.exit(f"error: {error}")

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from jackstay.errors import GuideError
-from jackstay.guides.guide import Guide
+from jackstay.guides.guide import Guide, Kind
 
 _LARK_START = re.compile(r"^[ \t]*[?!]?start[ \t]*:(?!:=)", re.MULTILINE)
 
@@ -18,9 +18,13 @@ def read_grammar(path: Path) -> Guide:
     return _read(path, parse_grammar)
 
 
-def parse_grammar(source: str) -> Guide:
+def grammar_kind(source: str) -> Kind:
     """Lark if it has a rule `start:`, else EBNF."""
-    return Guide.lark(source) if _LARK_START.search(source) else Guide.ebnf(source)
+    return "lark" if _LARK_START.search(source) else "ebnf_grammar"
+
+
+def parse_grammar(source: str) -> Guide:
+    return Guide.lark(source) if grammar_kind(source) == "lark" else Guide.ebnf(source)
 
 
 def _read(path: Path, parse: Callable[[str], Guide]) -> Guide:

@@ -5,11 +5,12 @@ from typing import NamedTuple, Protocol
 
 from jackstay.errors import CheckFailedError, GuideError, SetupError
 from jackstay.guides.compiled import Engine, Unmasked
+from jackstay.guides.grammar.automaton import Automaton, build_rules
 from jackstay.guides.grammar.earley import find_mismatch
 from jackstay.guides.grammar.ebnf_reader import read_ebnf
-from jackstay.guides.grammar.expr import NOTHING, Expr, alt, text, token
+from jackstay.guides.grammar.expr import NOTHING, Expr, alt, intersection, text, token
 from jackstay.guides.grammar.regex_reader import read_regex
-from jackstay.guides.grammar.rules import inline
+from jackstay.guides.grammar.rules import inline, prune
 from jackstay.guides.grammar.writers import write_ebnf, write_lark
 from jackstay.guides.guide import Guide
 from jackstay.guides.patterns import Pattern
@@ -74,19 +75,33 @@ class _Regex:
 
     def __init__(self, source: str) -> None:
         self._regex = read_regex(source)
-        if self._regex.whole is NOTHING:
+        lookaheads = self._regex.lookaheads
+        self._includes = [self._regex.whole, *(expr for expr, wanted in lookaheads if wanted)]
+        self._excludes = [expr for expr, wanted in lookaheads if not wanted]
+        if self._regex.whole is NOTHING or (
+            lookaheads and Automaton(self._includes, self._excludes).is_empty()
+        ):
             raise GuideError("no text matches the regex")
         self._pattern = Pattern(self._regex, whole=True)
 
     def check(self, reply: str) -> None:
         if not self._pattern.is_in(reply):
-            features = ", ".join(self._regex.unmasked)
+            features = ", ".join(dict.fromkeys(self._regex.unmasked))
             hint = f", whose {features} the masks cannot enforce" if features else ""
             raise CheckFailedError(f"the text does not match the `regex`{hint}")
 
     def translate(self, engine: Engine) -> Translation:
-        unmasked = tuple(Unmasked(feature, "regex") for feature in self._regex.unmasked)
-        return Translation(_write(token(self._regex.whole), engine), unmasked)
+        root = self._regex.lookaheads and self._apply_lookaheads(engine)
+        features = self._regex.unmasked[len(self._regex.lookaheads) if root else 0 :]
+        unmasked = tuple(Unmasked(feature, "regex") for feature in dict.fromkeys(features))
+        return Translation(_write(root or token(self._regex.whole), engine), unmasked)
+
+    def _apply_lookaheads(self, engine: Engine) -> Expr | None:
+        if engine == "llguidance":
+            return token(intersection(self._includes, self._excludes))
+        machine = Automaton(self._includes, self._excludes)
+        rules = build_rules(machine.start, machine.find_moves, machine.accepts, max_states=500)
+        return prune(rules[0], rules) if rules else None
 
 
 class _Choice:

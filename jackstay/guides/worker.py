@@ -21,11 +21,16 @@ from typing import Any
 
 import psutil
 
-from jackstay.errors import GuideError, JackstayError, ServerError
-from jackstay.guides.limits import MAX_COMPILE_BYTES, OutOfTimeError
+from jackstay.errors import GuideError, JackstayError, ServerError, UnavailableError
+from jackstay.guides.limits import MAX_COMPILE_BYTES, MAX_COMPILE_S
 
-_MAX_WAIT_S = 120.0
-"""A job of low priority may get no processor at all."""
+_MAX_QUICK_S = 0.5
+"""A job that has computed for longer is slow: it is paused until it gets one of a few turns."""
+_MAX_SLOW_RUNNING = 2
+_MAX_SLOW_JOBS = 16
+_QUICK_NICENESS, _SLOW_NICENESS = 5, 15
+_MAX_WAIT_S = 300.0
+_POLL_S = 0.05
 
 
 class Worker:
@@ -36,34 +41,54 @@ class Worker:
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
         self._control: socket.socket | None = None
+        self._slow_jobs = threading.Semaphore(_MAX_SLOW_JOBS)
+        self._slow_turns = threading.Semaphore(_MAX_SLOW_RUNNING)
 
     def start(self) -> None:
         with self._lock:
             self._connect()
 
-    def run(self, *arguments: Any, limit_s: float, niceness: int) -> Any:
-        """Raises `OutOfTimeError` once the job has used `limit_s` of processor time."""
+    def run(self, job: Any) -> Any:
         ours, theirs = socket.socketpair()
         with Connection(ours.detach()) as connection:
             try:
                 with theirs, self._lock:
                     socket.send_fds(self._connect(), [b"j"], [theirs.fileno()])
-                connection.send((arguments, limit_s, niceness))
-                connection.recv()
+                pid = connection.recv()
             except (EOFError, OSError):
                 raise ServerError("the process that compiles guides failed to start") from None
             try:
-                outcome = connection.recv() if connection.poll(_MAX_WAIT_S) else None
-            except (EOFError, OSError):
-                outcome = None
-        if outcome is None:
-            raise OutOfTimeError(
-                f"the guide is too complex: compiling it crashed, or passed the limit of "
-                f"{limit_s:g} seconds or {MAX_COMPILE_BYTES >> 20} MiB"
-            )
+                child = psutil.Process(pid)
+                connection.send(job)
+                self._wait(child, connection)
+                outcome = connection.recv()
+            except (EOFError, OSError, psutil.Error):
+                raise GuideError(
+                    "the guide is too complex: compiling it crashed, or passed the limit of "
+                    f"{MAX_COMPILE_S:g} seconds or {MAX_COMPILE_BYTES >> 20} MiB"
+                ) from None
         if isinstance(outcome, JackstayError):
             raise outcome
         return outcome
+
+    def _wait(self, child: psutil.Process, connection: Connection) -> None:
+        """Until the child has answered or died."""
+        with contextlib.suppress(psutil.NoSuchProcess):
+            while sum(child.cpu_times()[:2]) < _MAX_QUICK_S:
+                if connection.poll(_POLL_S):
+                    return
+            if self._slow_jobs.acquire(blocking=False):
+                try:
+                    child.suspend()
+                    child.nice(max(child.nice(), _SLOW_NICENESS))
+                    with self._slow_turns:
+                        child.resume()
+                        if connection.poll(_MAX_WAIT_S):
+                            return
+                finally:
+                    self._slow_jobs.release()
+            child.kill()
+            raise UnavailableError("the server is too busy to compile so large a guide; try again")
 
     def close(self) -> None:
         with self._lock:
@@ -130,16 +155,16 @@ def serve(control_fd: int) -> None:
 
 
 def _run_job(handle: Callable[..., Any], connection: Connection) -> None:
-    arguments, limit_s, niceness = connection.recv()
-    connection.send("started")
-    os.nice(niceness)
+    connection.send(os.getpid())
+    job = connection.recv()
+    os.nice(_QUICK_NICENESS)
     max_bytes = psutil.Process().memory_info().vms + MAX_COMPILE_BYTES
     resource.setrlimit(resource.RLIMIT_AS, (max_bytes, max_bytes))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     # Nothing handles this signal, so it ends the process even in the middle of native code.
-    signal.setitimer(signal.ITIMER_PROF, limit_s)
+    signal.setitimer(signal.ITIMER_PROF, MAX_COMPILE_S)
     try:
-        outcome = handle(*arguments)
+        outcome = handle(job)
     except JackstayError as error:
         outcome = error
     except MemoryError:

@@ -10,13 +10,14 @@ from numpy.typing import NDArray
 from jackstay.errors import GuideError
 from jackstay.guides.engines.vocabulary import Vocabulary, is_set
 
+# The limits per step bound how long one sequence can hold up the batch, and stay the library's.
 _LIMITS = LLParserLimits(
     max_items_in_row=20_000,
-    initial_lexer_fuel=20_000_000,
-    step_lexer_fuel=2_000_000,
-    step_max_items=500_000,
+    initial_lexer_fuel=10_000_000,
+    max_lexer_states=100_000,
     max_grammar_size=2_000_000,
 )
+_NUM_REHEARSED_STEPS = 32
 
 
 class _Tokens:
@@ -48,15 +49,14 @@ class LLGuidanceEngine:
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=self._limits)
         if matcher.is_error():
             raise GuideError(f"llguidance cannot compile the guide: {_explain(matcher)}")
-        return LLGuidanceMatcher(matcher, self._vocabulary.end_token_ids)
+        return LLGuidanceMatcher(matcher, self._vocabulary)
 
 
 class LLGuidanceMatcher:
-    __slots__ = ("_end_token_ids", "_matcher")
-
-    def __init__(self, matcher: LLMatcher, end_token_ids: tuple[int, ...]) -> None:
+    def __init__(self, matcher: LLMatcher, vocabulary: Vocabulary) -> None:
         self._matcher = matcher
-        self._end_token_ids = end_token_ids
+        self._vocabulary = vocabulary
+        self._end_token_ids = vocabulary.end_token_ids
 
     def fill_bitmask(self, bitmask: NDArray[np.int32]) -> None:
         self._matcher.unsafe_compute_mask_ptr(bitmask.ctypes.data, bitmask.nbytes)
@@ -86,7 +86,20 @@ class LLGuidanceMatcher:
         return self._matcher.is_stopped()
 
     def fork(self) -> "LLGuidanceMatcher":
-        return LLGuidanceMatcher(self._matcher.deep_copy(), self._end_token_ids)
+        return LLGuidanceMatcher(self._matcher.deep_copy(), self._vocabulary)
+
+    def rehearse(self) -> None:
+        """Start a reply, to meet now the limits and dead ends that compiling does not find."""
+        bitmask = self._vocabulary.allocate_bitmask()
+        for _ in range(_NUM_REHEARSED_STEPS):
+            self.consume(self.compute_forced_tokens())
+            self.fill_bitmask(bitmask)
+            if self.can_end():
+                return
+            allowed = np.flatnonzero(np.unpackbits(bitmask.view(np.uint8), bitorder="little"))
+            if not allowed.size or self.is_finished():
+                raise GuideError("the grammar has a dead end: a text that it starts cannot end")
+            self.consume([int(allowed[0])])
 
     def _raise_on_error(self) -> None:
         if self._matcher.is_error():

@@ -36,20 +36,11 @@ class Vocabulary:
     def _split(self, text: str) -> Sequence[int]:
         data = text.encode()
         if self.encode:
-            # Some tokenizers put a space before a text. Give them something else to put it before.
-            for lead in ("", "\x02", "\n"):
-                if token_ids := self._find_suffix(self.encode(lead + text), data, bool(lead)):
-                    return token_ids
+            token_ids = self.encode(text)
+            pieces = [self.token_bytes[id_] for id_ in token_ids if id_ < len(self.token_bytes)]
+            if all(pieces) and b"".join(pieces) == data:
+                return token_ids
         return self._split_greedily(data)
-
-    def _find_suffix(self, token_ids: list[int], data: bytes, may_skip: bool) -> list[int] | None:
-        pieces = [
-            self.token_bytes[id_] if id_ < len(self.token_bytes) else b"" for id_ in token_ids
-        ]
-        for start in range(4 if may_skip else 1):
-            if all(pieces[start:]) and b"".join(pieces[start:]) == data:
-                return token_ids[start:]
-        return None
 
     def _split_greedily(self, data: bytes) -> list[int]:
         """For text that the tokenizer would normalise, or read as a special token."""

@@ -1,6 +1,7 @@
 """xgrammar. Importing it imports torch, and a guide can hang or crash its compiler."""
 
 import re
+import time
 from bisect import bisect_left
 from collections.abc import Sequence
 from functools import cached_property
@@ -13,6 +14,8 @@ from jackstay.errors import GuideError
 from jackstay.guides.engines.vocabulary import Vocabulary, is_set
 
 _MAX_HELD_BACK_TOKENS = 4
+_MAX_MASK_S = 0.5
+"""Masks get ever slower on an ambiguous grammar, and the whole batch waits for them."""
 _LOG_PREFIX = re.compile(r"^\[[\d:]+\] \S+ ")
 
 
@@ -119,7 +122,10 @@ class XGrammarMatcher:
         return self._mask
 
     def _fill(self, bitmask: NDArray[np.int32]) -> NDArray[np.int32]:
+        start = time.thread_time()
         self._matcher.fill_next_token_bitmask(bitmask[None])
+        if time.thread_time() - start > _MAX_MASK_S:
+            raise GuideError(f"the guide is too complex: a mask took over {_MAX_MASK_S:g} seconds")
         if spare_bits := -len(self._vocabulary.token_bytes) % 32:
             bitmask.view(np.uint32)[-1] &= np.uint32(0xFFFFFFFF >> spare_bits)
         return bitmask

@@ -119,7 +119,7 @@ class Automaton:
                 moves[tuple(map(frozenset, span))].append((low, end - 1))
         return [(chars(ranges), target) for target, ranges in moves.items()]
 
-    def is_empty(self, max_states: int) -> bool | None:
+    def is_empty(self, max_states: int = 2000) -> bool | None:
         """None if that many states do not settle it."""
         seen, stack = {self.start}, [self.start]
         while stack:
@@ -145,17 +145,25 @@ def build_rules(
     find_moves: Callable[[_S], Iterable[tuple[Expr, _S]]],
     accepts: Callable[[_S], bool],
     max_states: int,
+    known: dict[_S, Rule] | None = None,
+    ending: Expr = EMPTY,
 ) -> list[Rule] | None:
-    """A rule for each state of a machine, the start first. None if it has too many."""
+    """A rule for each state of a machine, the start first. None if it has too many.
+
+    States in `known` keep their rules, do not count and are not returned; new ones are added.
+    """
+    known = {} if known is None else known
     rules, states = {start: Rule()}, [start]
     for state in states:
         if len(states) > max_states:
             return None
-        options = [EMPTY] if accepts(state) else []
+        options = [ending] if accepts(state) else []
         for label, target in find_moves(state):
-            if target not in rules:
-                rules[target] = Rule()
+            if not (rule := rules.get(target) or known.get(target)):
+                rule = rules[target] = Rule()
                 states.append(target)
-            options.append(seq(label, rules[target]))
+            labels = label.items if isinstance(label, Alt) else (label,)
+            options += [seq(each, rule) for each in labels]
         rules[state].body = alt(*options)
+    known.update(rules)
     return list(rules.values())

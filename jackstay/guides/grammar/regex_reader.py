@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import reduce
+from functools import cached_property, reduce
 
 from jackstay.guides.grammar.charsets import SHORTHANDS, add_other_cases, find_property
 from jackstay.guides.grammar.expr import (
@@ -47,22 +47,19 @@ class Regex:
     plain: str
     """The regex with every set spelt out, so that it means the same to RE2 and to `regex`."""
     unmasked: tuple[str, ...]
-    """The features that no grammar can express. If there are any, the expressions are looser."""
+    """The features that the expressions leave out, which makes them looser."""
+    lookaheads: tuple[tuple[Expr, bool], ...] = ()
+    """Of those, the lookaheads that open the regex: the texts of each, and if they must match."""
 
     @property
     def whole(self) -> Expr:
         """The texts that match from end to end."""
         return alt(*self.ways.values())
 
-    @property
+    @cached_property
     def anywhere(self) -> Expr:
         """The texts that hold a match."""
-        return alt(
-            *(
-                seq(EMPTY if at_start else ANY_TEXT, expr, EMPTY if at_end else ANY_TEXT)
-                for (at_start, at_end), expr in self.ways.items()
-            )
-        )
+        return _pad(self.ways)
 
 
 def read_regex(source: str) -> Regex:
@@ -70,7 +67,7 @@ def read_regex(source: str) -> Regex:
     ways = reader.read_options()
     if reader.peek():
         raise reader.fail("this ) closes nothing")
-    return Regex(ways, "".join(reader.plain), tuple(dict.fromkeys(reader.unmasked)))
+    return Regex(ways, "".join(reader.plain), tuple(reader.unmasked), tuple(reader.lookaheads))
 
 
 class _Reader(Scanner):
@@ -78,6 +75,8 @@ class _Reader(Scanner):
         super().__init__(source)
         self.plain: list[str] = []
         self.unmasked: list[str] = []
+        self.lookaheads: list[tuple[Expr, bool]] = []
+        self._opening_ends = int(source.startswith("^"))
         self._flags: frozenset[str] = frozenset()
         self._num_groups = 0
         self._groups: dict[str, tuple[int, Expr]] = {}
@@ -89,6 +88,8 @@ class _Reader(Scanner):
         options = [self._read_sequence()]
         while self.skip("|"):
             self.plain.append("|")
+            if not self.depth:
+                self.lookaheads.clear()
             options.append(self._read_sequence())
         return _unite(way for option in options for way in option.items())
 
@@ -179,8 +180,14 @@ class _Reader(Scanner):
             self._num_groups += 1
             names = [str(self._num_groups), opening["name"]]
             self.plain.append("(")
+        num_unmasked = len(self.unmasked)
         with self.group(start):
             ways = self.read_options()
+        opens = start == self._opening_ends and not _QUANTIFIER.match(self.source, self.position)
+        if opens and assertion in ("=", "!") and len(self.unmasked) == num_unmasked:
+            self._opening_ends = self.position
+            from_start = _unite(((True, at_end), expr) for (_, at_end), expr in ways.items())
+            self.lookaheads.append((_pad(from_start), assertion == "="))
         self.plain.append(")")
         self._flags = outer_flags
         for name in names:
@@ -254,6 +261,15 @@ def _is_single(ranges: Ranges) -> bool:
 def _spell(code_point: int) -> str:
     char = chr(code_point)
     return char if char.isalnum() or code_point > 127 else rf"\x{code_point:02x}"
+
+
+def _pad(ways: _Ways) -> Expr:
+    return alt(
+        *(
+            seq(EMPTY if at_start else ANY_TEXT, expr, EMPTY if at_end else ANY_TEXT)
+            for (at_start, at_end), expr in ways.items()
+        )
+    )
 
 
 def _unite(ways: Iterable[tuple[tuple[bool, bool], Expr]]) -> _Ways:

@@ -20,7 +20,7 @@ class Scanner:
     def __init__(self, source: str) -> None:
         self.source = source
         self.position = 0
-        self._depth = 0
+        self.depth = 0
 
     def describe(self, position: int) -> str:
         raise NotImplementedError
@@ -75,10 +75,10 @@ class Scanner:
     @contextmanager
     def group(self, start: int) -> Iterator[None]:
         """Read up to and including the parenthesis that closes the one at `start`."""
-        self._depth += 1
-        if self._depth > MAX_NESTING:
+        self.depth += 1
+        if self.depth > MAX_NESTING:
             raise self.fail(f"groups are nested more than {MAX_NESTING} deep", start)
         yield
         if not self.skip(")"):
             raise self.fail("this ( is never closed", start)
-        self._depth -= 1
+        self.depth -= 1

@@ -13,6 +13,7 @@ from jackstay.guides.schema.containers import (
     Member,
     join_counted_members,
     join_distinct,
+    join_in_any_order,
     join_items,
     join_members,
 )
@@ -26,11 +27,11 @@ _MAX_OVERLAPPING_PATTERNS = 4
 
 
 class SchemaBuilder:
-    def __init__(self, document: Document, extra_properties: bool, has_intersections: bool) -> None:
+    def __init__(self, document: Document, extra_properties: bool, has_lexer: bool) -> None:
         self._document = document
         self._extra_properties = extra_properties
         self._normalizer = Normalizer(document, invents_keys=extra_properties)
-        self._scalars = ScalarBuilder(has_intersections)
+        self._scalars = ScalarBuilder(has_lexer)
         self._rules = self._scalars.rules
         self.unmasked = self._scalars.unmasked
         self._values: dict[Nodes, Expr] = {}
@@ -128,14 +129,21 @@ class SchemaBuilder:
             self.unmasked.append(Unmasked("minProperties", place))
         if most is not None and least > most:
             return NOTHING
-        if least > len(required) or (
-            most is not None and (extra is not NOTHING or most < len(members))
+        may_overflow = most is not None and (extra is not NOTHING or most < len(members))
+        rules = None
+        if (
+            self._extra_properties
+            and members
+            and not may_overflow
+            and least <= max(len(required), 1)
         ):
-            if rules := join_counted_members(members, extra, least, most):
-                self._rules += rules
-                return seq(text("{"), rules[0], text("}"))
-            self.unmasked.append(Unmasked("maxProperties" if most else "minProperties", place))
-        return seq(text("{"), join_members(members, extra, self._rules), text("}"))
+            rules = join_in_any_order(members, extra, least)
+        elif may_overflow or least > len(required):
+            if not (rules := join_counted_members(members, extra, least, most)):
+                self.unmasked.append(Unmasked("maxProperties" if most else "minProperties", place))
+        self._rules += rules or ()
+        inside = rules[0] if rules else join_members(members, extra, self._rules)
+        return seq(text("{"), inside, text("}"))
 
     def _list_key_languages(self, shape: Shape) -> list[Language]:
         languages = []

@@ -18,6 +18,7 @@ from jackstay.guides.grammar.expr import (
 
 COMMA = text(", ")
 _MAX_COUNTING_STATES = 4096
+_MAX_TRACKED_MEMBERS = 4
 
 
 class Member(NamedTuple):
@@ -67,6 +68,38 @@ def join_members(members: list[Member], extra: Expr, rules: list[Rule]) -> Expr:
         tail = seq(later[index], tail)
     rules += reversed(tails)
     return alt(*reversed(options))
+
+
+def join_in_any_order(members: list[Member], extra: Expr, least: int) -> list[Rule]:
+    """Every order would take a state per subset, so only a few members are tracked as a set.
+
+    Those are all of a small object, else the required ones. More required ones than that keep
+    their order among themselves. What is not tracked may come anywhere, like `extra`.
+    """
+    is_small = len(members) <= _MAX_TRACKED_MEMBERS
+    tracked = [member for member in members if is_small or member.is_required]
+    free = alt(*(expr for expr, needed in members if not is_small and not needed), extra)
+    shared = [] if free is NOTHING else [free := Rule(free)]
+    frees = repeat(seq(COMMA, free))
+    steps = [Rule(seq(member.expr, frees)) for member in tracked]
+    is_ordered = len(tracked) > _MAX_TRACKED_MEMBERS
+    required = sum(member.is_required << index for index, member in enumerate(tracked))
+
+    def find_moves(used: int | None) -> Iterator[tuple[Expr, int | None]]:
+        if used is None:
+            yield seq(free, frees), 0
+        comma, used = (EMPTY, 0) if used is None else (COMMA, used)
+        first = used.bit_length() if is_ordered else 0
+        for index, step in enumerate(steps[first : first + 1] if is_ordered else steps, first):
+            if not used >> index & 1:
+                yield seq(comma, step), used | 1 << index
+
+    def accepts(used: int | None) -> bool:
+        return not (least or required) if used is None else used & required == required
+
+    rules = build_rules(None, find_moves, accepts, len(steps) + 2**_MAX_TRACKED_MEMBERS + 2)
+    assert rules is not None
+    return [*rules, *steps, *shared]
 
 
 def join_counted_members(

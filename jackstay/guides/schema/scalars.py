@@ -1,12 +1,12 @@
 """Grammars for the values that hold no others."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from fractions import Fraction
 
 from jackstay.guides.compiled import Unmasked
-from jackstay.guides.grammar.automaton import Automaton, build_rules
+from jackstay.guides.grammar.automaton import Automaton, State, build_rules
 from jackstay.guides.grammar.expr import (
     NOTHING,
     Expr,
@@ -21,21 +21,22 @@ from jackstay.guides.grammar.expr import (
 from jackstay.guides.schema.formats import KNOWN_FORMATS
 from jackstay.guides.schema.numbers import NOT_WHOLE, spell_multiples, spell_range
 from jackstay.guides.schema.shape import NUMBERS, Bound, Scalar, Shape
-from jackstay.guides.schema.strings import FREE_CHAR, Language, escape, read_language
+from jackstay.guides.schema.strings import FREE_CHAR, Language, escape, needs_escapes, read_language
 
-_MAX_SEARCHED_STATES = 5000
-_MAX_STRING_STATES = 1500
-"""Per guide, where intersections must be written out: each state costs xgrammar a mask."""
+# Where strings are written out state by state, each costs xgrammar a pass over the vocabulary.
+_MAX_COUNTED_CHARS = 256
+_MAX_STATES_PER_STRING = 600
+_MAX_STATES_PER_GUIDE = 1200
 
 
 @dataclass
 class ScalarBuilder:
-    has_intersections: bool
-    """Whether the grammar engine can intersect regular expressions itself."""
+    has_lexer: bool
+    """Whether the engine has a lexer, which counts and intersects. If not, strings are rules."""
     rules: list[Rule] = field(default_factory=list)
     unmasked: list[Unmasked] = field(default_factory=list)
     _strings: dict[tuple[Language, str], Expr] = field(default_factory=dict)
-    _num_string_states: int = 0
+    _string_states: dict[tuple[bool, str], dict[State, Rule]] = field(default_factory=dict)
 
     def build(self, shape: Shape, place: str) -> Expr:
         if shape.values is not None:
@@ -99,36 +100,64 @@ class ScalarBuilder:
         return rules[0]
 
     def build_string(self, language: Language, origin: Unmasked, suffix: str = "") -> Expr:
-        """A quoted string, in one lexeme with `suffix`. `origin` is blamed if it comes out loose."""
+        """A quoted string and then `suffix`. `origin` is blamed if it comes out loose."""
         if (language, suffix) not in self._strings:
-            content = self._build_content(language, origin)
-            self._strings[language, suffix] = token(seq(text('"'), content, text(f'"{suffix}')))
+            if language.is_empty():
+                string = NOTHING
+            elif self.has_lexer:
+                string = token(seq(text('"'), _spell_content(language), text(f'"{suffix}')))
+            else:
+                string = seq(text('"'), self._write_out(language, origin, f'"{suffix}'))
+            self._strings[language, suffix] = string
         return self._strings[language, suffix]
 
-    def _build_content(self, language: Language, origin: Unmasked) -> Expr:
-        if not language.includes and not language.excludes:
-            return repeat(FREE_CHAR, language.min_length, language.max_length)
+    def _write_out(self, language: Language, origin: Unmasked, ending: str) -> Expr:
+        """The rest of a string after its quote, loosened until it has few enough states.
+
+        xgrammar computes ahead of time the masks of rules that end with the closing quote. Any
+        other spelling of a wide set leaves most of the vocabulary to be tried at every step.
+        """
         includes = language.list_includes()
-        if len(includes) == 1 and not language.excludes:
-            return escape(includes[0])
+        if len(includes) == 1 and not language.excludes and not needs_escapes(includes[0]):
+            return seq(escape(includes[0]), text(ending))
+        is_long = max(language.min_length, language.max_length or 0) > _MAX_COUNTED_CHARS
+        if not is_long and (rule := self._build_states(language, ending)):
+            return rule
+        if language.max_length is not None or language.min_length:
+            keyword = "minLength" if language.max_length is None else "maxLength"
+            least = language.min_length if keyword == "maxLength" else 0
+            looser = replace(language, min_length=least, max_length=None)
+        elif language.excludes:
+            keyword, looser = origin.keyword, replace(language, excludes=())
+        else:
+            keyword, looser = origin.keyword, Language(language.includes[:-1])
+        self.unmasked.append(Unmasked(keyword, origin.place))
+        return self._write_out(looser, origin, ending)
+
+    def _build_states(self, language: Language, ending: str) -> Rule | None:
         automaton = language.build_automaton()
-        if automaton.is_empty(_MAX_SEARCHED_STATES):
-            return NOTHING
-        if self.has_intersections:
-            excludes = [alt(*language.excludes)] if language.excludes else []
-            return escape(intersection(includes, excludes))
-        rules = build_rules(
-            automaton.start,
-            lambda state: [(escape(label), to) for label, to in automaton.find_moves(state)],
-            automaton.accepts,
-            _MAX_STRING_STATES - self._num_string_states,
-        )
-        if rules is None:
-            self.unmasked.append(origin)
-            return escape(includes[0])
-        self._num_string_states += len(rules)
-        self.rules += rules
-        return rules[0]
+        room = _MAX_STATES_PER_GUIDE - sum(map(len, self._string_states.values()))
+        known = self._string_states.setdefault((language.is_free, ending), {})
+
+        def find_moves(state: State) -> list[tuple[Expr, State]]:
+            moves = automaton.find_moves(state)
+            return [(FREE_CHAR if language.is_free else escape(step), to) for step, to in moves]
+
+        if automaton.start not in known:
+            # The loosest strings take a state or two, and there is always room for those.
+            limit = max(min(room, _MAX_STATES_PER_STRING), 2)
+            start, accepts = automaton.start, automaton.accepts
+            self.rules += build_rules(start, find_moves, accepts, limit, known, text(ending)) or ()
+        return known.get(automaton.start)
+
+
+def _spell_content(language: Language) -> Expr:
+    if language.is_free:
+        return repeat(FREE_CHAR, language.min_length, language.max_length)
+    includes = language.list_includes()
+    if len(includes) == 1 and not language.excludes:
+        return escape(includes[0])
+    return escape(intersection(includes, [alt(*language.excludes)] if language.excludes else []))
 
 
 def spell(scalar: Scalar) -> Expr:

@@ -9,6 +9,7 @@ from jackstay.guides.grammar.automaton import Automaton, holds
 from jackstay.guides.grammar.expr import (
     ANY_CHAR,
     ANY_TEXT,
+    NOTHING,
     Alt,
     Chars,
     Expr,
@@ -46,6 +47,20 @@ class Language:
     min_length: int = 0
     max_length: int | None = None
 
+    @property
+    def is_free(self) -> bool:
+        return not self.includes and not self.excludes
+
+    def is_empty(self) -> bool:
+        """False also where that is too hard to tell."""
+        includes = self.list_includes()
+        if NOTHING in includes:
+            return True
+        if includes == [ANY_TEXT] and all(isinstance(each, Text) for each in self.excludes):
+            return False
+        is_simple = len(includes) == 1 and not self.excludes
+        return not is_simple and bool(Automaton(includes, self.excludes).is_empty())
+
     def narrow(self, includes: tuple[Expr, ...], excludes: tuple[Expr, ...]) -> "Language":
         return replace(self, includes=self.includes + includes, excludes=self.excludes + excludes)
 
@@ -69,13 +84,18 @@ class Language:
 
 def read_language(shape: Shape) -> tuple[Language, list[Unmasked]]:
     """The strings of a shape, and the keywords that had to be left out."""
-    includes, unmasked = [], []
+    includes: list[Expr] = []
+    unmasked = []
     excludes = [text(value) for kind, value in shape.excluded if kind == "string"]
     for regex, must_match, place in shape.patterns:
-        if regex.unmasked:
+        is_anchored = all(at_start for at_start, _ in regex.ways)
+        lookaheads = regex.lookaheads if must_match and is_anchored else ()
+        for expr, is_wanted in lookaheads:
+            (includes if is_wanted else excludes).append(expr)
+        if len(regex.unmasked) > len(lookaheads):
             unmasked.append(Unmasked("pattern", place))
         if must_match:
-            includes.append(regex.anywhere)
+            includes.insert(0, regex.anywhere)
         elif not regex.unmasked:
             excludes.append(regex.anywhere)
     for name, place in shape.formats:
@@ -101,6 +121,21 @@ def _find_max_length(root: Expr) -> float:
         return expr.min_length
 
     return measure(root)
+
+
+def needs_escapes(root: Expr) -> bool:
+    """Whether it has a set with a character that JSON escapes, as wide sets do."""
+
+    @cache
+    def visit(expr: Expr) -> bool:
+        match expr:
+            case Seq(items) | Alt(items):
+                return any(map(visit, items))
+            case Repeat(item):
+                return visit(item)
+        return isinstance(expr, Chars) and escape(expr) is not expr
+
+    return visit(root)
 
 
 def _count_in_place(expr: Expr, low: int, high: int | None) -> Expr | None:

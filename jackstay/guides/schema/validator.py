@@ -21,6 +21,7 @@ _VALIDATORS: dict[int, Any] = {
     4: jsonschema_rs.Draft4Validator,
 }
 _CLOCK_KEYWORD = "x-jackstay-clock"
+_BRANCHING = frozenset(("allOf", "anyOf", "oneOf", "if", "not", *REFERENCES))
 _MAX_MESSAGE_CHARS = 300
 
 
@@ -42,6 +43,19 @@ class SchemaValidator:
         schema = load_json(source, "the schema")
         if not isinstance(schema, dict | bool):
             raise GuideError("a schema must be a JSON object")
+        try:
+            self._read(schema)
+        except OutOfTimeError:
+            raise
+        except GuideError as error:
+            if not _drop_inner_identifiers(schema):
+                raise
+            try:
+                self._read(schema)
+            except GuideError:
+                raise error from None
+
+    def _read(self, schema: Any) -> None:
         declared = find_draft(schema)
         errors = []
         for draft in [declared] if declared else _VALIDATORS:
@@ -50,7 +64,10 @@ class SchemaValidator:
                 self._validator = self._build(draft)
                 return
             except jsonschema_rs.ValidationError as error:
-                errors.append(f"bad schema at {_point(error.instance_path)}: {_explain(error)}")
+                problem = _explain(error)
+                if error.instance_path[-1:] == ["type"] and error.kind.name == "anyOf":
+                    problem = f"{json.dumps(error.instance)[:100]} is not a type of JSON Schema"
+                errors.append(f"bad schema at {_point(error.instance_path)}: {problem}")
             except OutOfTimeError:
                 raise
             except (GuideError, ValueError, jsonschema_rs.ReferencingError) as error:
@@ -105,7 +122,18 @@ class SchemaValidator:
             raise CheckFailedError(f"the text cannot be checked: {error}") from None
 
 
-_BRANCHING = frozenset(("allOf", "anyOf", "oneOf", "if", "not", *REFERENCES))
+def _drop_inner_identifiers(schema: Any) -> bool:
+    """Tools that bundle schemas often leave an `id` on each part, and still refer from the root."""
+    inner = list(Document(schema, 2020).root.walk())[1:] if isinstance(schema, dict) else []
+    found = [
+        (node.schema, key)
+        for node in inner
+        for key in ("id", "$id")
+        if isinstance(node.schema.get(key), str) and not node.schema[key].startswith("#")
+    ]
+    for part, key in found:
+        del part[key]
+    return bool(found)
 
 
 def parse_reply(text: str) -> Any:

@@ -5,6 +5,7 @@ from pathlib import Path
 from jackstay.build import machine
 from jackstay.build.cache import cache_dir, hash_of, remember
 from jackstay.build.checkpoint import Checkpoint
+from jackstay.build.openvino_engine import DESCRIPTION_FILE
 from jackstay.build.options import Backend, BuildOptions
 from jackstay.build.progress import report
 from jackstay.errors import SetupError
@@ -16,7 +17,7 @@ def choose_backend(
     """The one that was asked for, else the first that can run; a choice is reported."""
     if options.backend:
         return options.backend
-    backend, reason = _for_engine(engine_dir) if engine_dir else _first_fit(checkpoint, options)
+    backend, reason = _for_engine(engine_dir) if engine_dir else _first_fit(checkpoint)
     report(f"Backend: {backend}, because {reason}")
     return backend
 
@@ -25,7 +26,8 @@ def require_tensorrt_llm(backend: Backend, checkpoint: Checkpoint) -> str:
     """The installed version, if it can run this model on this backend."""
     version = machine.tensorrt_llm_version()
     if version is None:
-        raise _not_installed(f"The {backend} backend needs TensorRT-LLM, which is not installed.")
+        task = "The pytorch backend" if backend == "pytorch" else "Building an engine"
+        raise _not_installed(f"{task} needs TensorRT-LLM, which is not installed.")
     if backend == "pytorch":
         if machine.release(version) < (1, 2):
             raise SetupError(
@@ -37,7 +39,7 @@ def require_tensorrt_llm(backend: Backend, checkpoint: Checkpoint) -> str:
     return version
 
 
-def _first_fit(checkpoint: Checkpoint, options: BuildOptions) -> tuple[Backend, str]:
+def _first_fit(checkpoint: Checkpoint) -> tuple[Backend, str]:
     if not (gpus := machine.visible_gpus()):
         return "cpu", "no NVIDIA GPU is visible"
     if (version := machine.tensorrt_llm_version()) is None:
@@ -48,7 +50,7 @@ def _first_fit(checkpoint: Checkpoint, options: BuildOptions) -> tuple[Backend, 
 
 
 def _for_engine(engine_dir: Path) -> tuple[Backend, str]:
-    if (engine_dir / "engine.json").is_file():
+    if (engine_dir / DESCRIPTION_FILE).is_file():
         return "cpu", "--engine-dir holds a CPU engine"
     return _engine_runner("--engine-dir was given")
 
@@ -64,18 +66,15 @@ def _engine_runner(reason: str) -> tuple[Backend, str]:
 def _engine_obstacle(checkpoint: Checkpoint, version: str) -> str | None:
     if not machine.has_engines(version):
         return f"engines are gone from TensorRT-LLM 1.3 and later, and {version} is installed"
-    if checkpoint.text_config.get("quantization_config"):
+    if checkpoint.is_quantized:
         return f"{checkpoint.name} is already quantized"
-    verdict = remember(
-        cache_dir() / "converters" / hash_of([version, checkpoint.architecture]),
-        lambda: machine.ask_python(
-            "-m",
-            "jackstay.build.convert",
-            str(checkpoint.folder),
-            str(checkpoint.trust_remote_code),
-        ),
-    )
-    if verdict != "True":
+    probe = ["-m", "jackstay.build.convert", "probe", str(checkpoint.folder)]
+    probe += ["--trust-remote-code"] if checkpoint.trust_remote_code else []
+    key = hash_of([version, checkpoint.config, checkpoint.trust_remote_code])
+    verdict = remember(cache_dir() / "converters" / key, lambda: machine.ask_python(*probe))
+    if verdict == "needs-code":
+        raise checkpoint.remote_code_error()
+    if verdict != "yes":
         return f"TensorRT-LLM {version} has no engine for {checkpoint.architecture}"
     return None
 

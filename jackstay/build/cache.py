@@ -52,8 +52,9 @@ class Recipe(BaseModel):
     kind: Literal["openvino", "tensorrt", "tokenizer-info"]
     model: str
     revision: str
-    settings: dict[str, str | int | None]
+    settings: dict[str, str | bool | int]
     tensorrt_llm: str | None = None
+    tensorrt: str | None = None
     gpu: str | None = None
 
     @property

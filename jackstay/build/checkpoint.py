@@ -49,12 +49,12 @@ class Checkpoint:
         """The hub's commit, or a digest of the folder's content, which reads new weights once."""
         if self.hub_id:
             return self.folder.name
-        return self._digest_of(self._metadata_files() + self._weight_files())
+        return self._digest_of(self.metadata_files + self.weight_files)
 
     @property
     def tokenizer_revision(self) -> str:
         """Like `revision`, but blind to the weights."""
-        return self.folder.name if self.hub_id else self._digest_of(self._metadata_files())
+        return self.folder.name if self.hub_id else self._digest_of(self.metadata_files)
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -81,11 +81,22 @@ class Checkpoint:
 
     @property
     def has_safetensors(self) -> bool:
-        return any(name.endswith(".safetensors") for name in self._weight_files())
+        return any(name.endswith(".safetensors") for name in self.weight_files)
+
+    @property
+    def is_quantized(self) -> bool:
+        has_sidecar = (self.folder / "hf_quant_config.json").exists()
+        return has_sidecar or bool(self.text_config.get("quantization_config"))
+
+    def remote_code_error(self) -> SetupError:
+        return SetupError(
+            f"{self.name} works only with Python code that comes with it. "
+            "Read that code, and pass --trust-remote-code to run it."
+        )
 
     def check(self, weights: bool) -> None:
         """Name the file that is missing or damaged before a parser trips over it."""
-        names = self._metadata_files()
+        names = self.metadata_files
         if "config.json" not in names:
             raise SetupError(
                 f"{self.folder} has no config.json. A model folder holds a Hugging Face "
@@ -100,11 +111,15 @@ class Checkpoint:
             raise SetupError(f"{self.name} has no tokenizer: tokenizer.json is missing.")
         for name in names:
             _check_file(self.folder / name)
+        if "tokenizer.json" not in names and "tokenizer_config.json" in names:
+            needs_code = "auto_map" in read_json(self.folder / "tokenizer_config.json")
+            if needs_code and not self.trust_remote_code:
+                raise self.remote_code_error()
         if weights:
-            self._check_weights()
+            self.check_weights()
 
-    def _check_weights(self) -> None:
-        if not (names := self._weight_files()):
+    def check_weights(self) -> None:
+        if not (names := self.weight_files):
             raise SetupError(
                 f"{self.name} has no weights: model.safetensors is missing. "
                 "GGUF and ONNX files and LoRA adapters cannot be served."
@@ -119,10 +134,12 @@ class Checkpoint:
             digests = pool.map(_digest, (self.folder / name for name in names))
             return hash_of(dict(zip(names, digests, strict=True)))
 
-    def _metadata_files(self) -> list[str]:
-        return metadata_files(list_files(self.folder), self.trust_remote_code)
+    @property
+    def metadata_files(self) -> list[str]:
+        return select_metadata(list_files(self.folder), self.trust_remote_code)
 
-    def _weight_files(self) -> list[str]:
+    @property
+    def weight_files(self) -> list[str]:
         entry = weights_entry(list_files(self.folder))
         return [entry, *shard_files(self.folder / entry)] if entry else []
 
@@ -136,7 +153,7 @@ def has_vocabulary(names: Collection[str]) -> bool:
     return bool(_matching(names, _VOCABULARIES))
 
 
-def metadata_files(names: Collection[str], trust_remote_code: bool) -> list[str]:
+def select_metadata(names: Collection[str], trust_remote_code: bool) -> list[str]:
     """Of a model's files, those that a tokenizer and the configs need."""
     code = [name for name in names if name.endswith(".py") and "/" not in name]
     return sorted(_matching(names, _METADATA) + (code if trust_remote_code else []))

@@ -6,13 +6,14 @@ from jackstay.build import openvino_engine
 from jackstay.build.cache import Recipe
 from jackstay.build.checkpoint import Checkpoint
 from jackstay.build.options import BuildOptions
-from jackstay.build.plan import Plan, refuse_options
+from jackstay.build.plan import Plan, choose_seq_len, refuse_options
 from jackstay.errors import SetupError
 
 
 def plan_cpu_engine(checkpoint: Checkpoint, options: BuildOptions) -> Plan:
     precision = choose_precision(options)
     openvino_engine.check_supported(checkpoint.config)
+    choose_seq_len(checkpoint, options)
 
     def make(output: Path, _scratch: Path) -> None:
         try:

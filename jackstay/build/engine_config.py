@@ -29,14 +29,17 @@ class EngineConfig(BaseModel):
     tensor_parallel: int = _model("mapping", "tp_size", default=1, ge=1)
     pipeline_parallel: int = _model("mapping", "pp_size", default=1, ge=1)
     context_parallel: int = _model("mapping", "cp_size", default=1, ge=1)
+    kv_cache_quantization: str | None = _model("quantization", "kv_cache_quant_algo", default=None)
     max_batch_size: int = _build("max_batch_size", ge=1)
     max_seq_len: int = _build("max_seq_len", ge=2)
     max_num_tokens: int | None = _build("max_num_tokens", default=None)
+    max_input_len: int | None = _build("max_input_len", default=None)
     kv_cache_type: str | None = _build("kv_cache_type", default=None)
     gathers_context_logits: bool = _build("gather_context_logits", default=False)
     paged_kv_cache: bool | None = _build("plugin_config", "paged_kv_cache", default=None)
     packed_input: bool = _build("plugin_config", "remove_input_padding", default=True)
     attention_plugin: str | None = _build("plugin_config", "gpt_attention_plugin", default="auto")
+    fused_attention: bool = _build("plugin_config", "context_fmha", default=True)
     paged_context: bool = _build("plugin_config", "use_paged_context_fmha", default=False)
     """Needed for KV reuse and for chunked context, which is on exactly when this is."""
 
@@ -68,9 +71,12 @@ class EngineConfig(BaseModel):
 
     @property
     def max_prompt_len(self) -> int:
-        if self.paged_context or not self.max_num_tokens:
-            return self.max_seq_len - 1
-        return min(self.max_seq_len - 1, self.max_num_tokens)
+        limits = [
+            self.max_seq_len - 1,
+            None if self.paged_context else self.max_num_tokens,
+            None if self.fused_attention else self.max_input_len,
+        ]
+        return min(limit for limit in limits if limit)
 
     @property
     def can_reuse_kv_cache(self) -> bool:
@@ -78,6 +84,8 @@ class EngineConfig(BaseModel):
 
     def check_servable(self, engine_dir: Path) -> None:
         """Refuse an engine that lacks a rank, or what in-flight batching needs."""
+        if self.context_parallel > 1:
+            raise SetupError(f"{engine_dir}: engines with context parallelism are not supported.")
         for rank in range(self.world_size):
             if not (file := engine_dir / f"rank{rank}.engine").is_file():
                 raise SetupError(f"{file} is missing; the engine has {self.world_size} rank(s).")

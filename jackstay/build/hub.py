@@ -31,7 +31,7 @@ def download(hub_id: str, revision: str | None, weights: bool, trust_remote_code
                     hf.hf_hub_download(hub_id, name, revision=folder.name)
 
     names = _list_files(hub_id, folder, weights, trust_remote_code)
-    fetch(checkpoint.metadata_files(names, trust_remote_code))
+    fetch(checkpoint.select_metadata(names, trust_remote_code))
     if weights and (entry := checkpoint.weights_entry(names)):
         if not (folder / entry).is_file():
             report(f"Downloading the weights of {hub_id}")

@@ -47,10 +47,16 @@ def visible_gpus() -> list[Gpu]:
 def tensorrt_llm_version() -> str | None:
     if find_spec("tensorrt_llm") is None:
         return None
+    # A source tree on the path has no metadata.
+    question = "import tensorrt_llm; print('verdict:', tensorrt_llm.__version__)"
+    return installed_version("tensorrt_llm") or ask_python("-c", question)
+
+
+def installed_version(package: str) -> str | None:
     try:
-        return metadata.version("tensorrt_llm")
-    except metadata.PackageNotFoundError:  # a source tree on the path
-        return ask_python("-c", "import tensorrt_llm; print(tensorrt_llm.__version__)")
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
 
 
 def release(version: str) -> tuple[int, ...]:
@@ -70,12 +76,12 @@ def container_command() -> str:
 
 
 def ask_python(*arguments: str) -> str:
-    """The last line that a Python process prints: TensorRT-LLM prints a banner when imported."""
+    """What a Python process prints after "verdict: ", amid TensorRT-LLM's log."""
     process = subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
-    if process.returncode:
+    if not (verdict := re.search(r"verdict: (\S+)", process.stdout)):
         cause = "\n".join(process.stderr.splitlines()[-10:])
         raise SetupError(f"TensorRT-LLM is installed but does not work:\n{cause}")
-    return process.stdout.splitlines()[-1]
+    return verdict[1]
 
 
 def _select(gpus: list[Gpu], chosen: str) -> list[Gpu]:

@@ -38,3 +38,17 @@ class BuildOptions(BaseModel):
     """Tokens of a prompt and its reply together. Default: the model's context."""
     max_num_tokens: int | None = Field(None, ge=1, lt=2**31)
     """Tokens in one step on a GPU; longer prompts take several steps. Default: 8192."""
+
+
+def to_flags(options: BaseModel) -> list[str]:
+    """The command line that gives these options, nested ones included."""
+    flags = []
+    for name, field in type(options).model_fields.items():
+        value, flag = getattr(options, name), name.replace("_", "-")
+        if isinstance(value, BaseModel):
+            flags += to_flags(value)
+        elif value != field.default and isinstance(value, bool):
+            flags.append(f"--{flag}" if value else f"--no-{flag}")
+        elif value != field.default:
+            flags.append(f"--{flag}={value}")
+    return flags

@@ -3,16 +3,20 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from jackstay.build import tokenizer_info
+from jackstay.build import machine
 from jackstay.build.backends import choose_backend, require_tensorrt_llm
-from jackstay.build.cache import Recipe, build_once, is_built
+from jackstay.build.cache import build_once, is_built
 from jackstay.build.checkpoint import Checkpoint
 from jackstay.build.cpu_plan import plan_cpu_engine
+from jackstay.build.memory import estimate_memory
 from jackstay.build.options import Backend, BuildOptions
-from jackstay.build.plan import Plan, choose_seq_len
+from jackstay.build.plan import Plan, choose_seq_len, refuse_options
 from jackstay.build.progress import report
-from jackstay.build.sources import fetch_checkpoint, with_weights
-from jackstay.tokenizer import Tokenizer
+from jackstay.build.sources import fetch_checkpoint, fetch_weights
+from jackstay.build.tensorrt_plan import check_parallelism, plan_tensorrt_engine
+from jackstay.build.tokenizer_info import build_tokenizer_info
+from jackstay.errors import SetupError
+from jackstay.runtimes.tensorrt.options import GpuOptions
 
 
 @dataclass(frozen=True)
@@ -25,20 +29,26 @@ class Build:
 
 
 def build(model: str | Path, options: BuildOptions) -> Build:
-    """Fetch and build what the cache lacks."""
+    """Fetch and build what the cache lacks. Whatever can be refused is, before any weights come."""
     checkpoint = fetch_configs(model, options)
     backend = choose_backend(checkpoint, options)
-    choose_seq_len(checkpoint, options)
-    plan = plan_engine(checkpoint, backend, options)
     if backend != "cpu":
         require_tensorrt_llm(backend, checkpoint)
-    if plan is None:
-        return Build(backend, with_weights(checkpoint), None)
-    info = None if backend == "cpu" else build_tokenizer_info(checkpoint)
+    if (plan := plan_engine(checkpoint, backend, options)) is None:
+        fetch_weights(checkpoint)
+        return Build(backend, checkpoint, None)
+    tokenizer_info = None if backend == "cpu" else build_tokenizer_info(checkpoint)
     if not is_built(plan.recipe):
-        with_weights(checkpoint)
+        if backend != "cpu":
+            check_room(checkpoint, options)
+        fetch_weights(checkpoint)
+        if backend == "cpu" and not checkpoint.has_safetensors:
+            raise SetupError(
+                f"{checkpoint.name} has only pickled weights, and the cpu backend reads "
+                "safetensors. Load it with transformers and write a folder with `save_pretrained`."
+            )
         report(f"Building {checkpoint.name} in {plan.recipe.folder}")
-    return Build(backend, checkpoint, build_once(plan.recipe, plan.make), info)
+    return Build(backend, checkpoint, build_once(plan.recipe, plan.make), tokenizer_info)
 
 
 def fetch_configs(model: str | Path, options: BuildOptions) -> Checkpoint:
@@ -46,18 +56,24 @@ def fetch_configs(model: str | Path, options: BuildOptions) -> Checkpoint:
 
 
 def plan_engine(checkpoint: Checkpoint, backend: Backend, options: BuildOptions) -> Plan | None:
-    return plan_cpu_engine(checkpoint, options)
+    """None for `pytorch`, which needs no engine."""
+    if backend == "cpu":
+        return plan_cpu_engine(checkpoint, options)
+    if backend != "pytorch":
+        return plan_tensorrt_engine(checkpoint, options)
+    if options.quantization not in (None, "none"):
+        raise SetupError(
+            "The pytorch backend does not quantize. Name a checkpoint that is already quantized, "
+            "or build an engine with --backend cpp."
+        )
+    refuse_options(options, ["calibration_dataset"], "the pytorch backend does not quantize")
+    check_parallelism(checkpoint, options)
+    choose_seq_len(checkpoint, options)
+    return None
 
 
-def build_tokenizer_info(checkpoint: Checkpoint) -> Path:
-    def make(output: Path, _scratch: Path) -> None:
-        tokenizer = Tokenizer(checkpoint.folder, checkpoint.trust_remote_code)
-        tokenizer_info.write_tokenizer_info(tokenizer_info.describe_tokenizer(tokenizer), output)
-
-    recipe = Recipe(
-        kind="tokenizer-info",
-        model=checkpoint.hub_id or checkpoint.name,
-        revision=checkpoint.tokenizer_revision,
-        settings={"format": tokenizer_info.FORMAT},
-    )
-    return build_once(recipe, make) / tokenizer_info.FILE_NAME
+def check_room(checkpoint: Checkpoint, options: BuildOptions) -> None:
+    """An engine runs on the kind of GPU that builds it, so this one's memory must do."""
+    if (gpus := machine.visible_gpus()) and (estimate := estimate_memory(checkpoint, options)):
+        max_seq_len = choose_seq_len(checkpoint, options)
+        estimate.check_fits(gpus[0], max_seq_len, GpuOptions().kv_cache_fraction)

@@ -48,13 +48,20 @@ def fetch_checkpoint(
     return checkpoint
 
 
-def with_weights(checkpoint: Checkpoint) -> Checkpoint:
+def fetch_weights(checkpoint: Checkpoint) -> None:
     """Complete a checkpoint at the very commit of its configs."""
     if checkpoint.hub_id:
         fetch_checkpoint(checkpoint.hub_id, True, checkpoint.revision, checkpoint.trust_remote_code)
     else:
-        checkpoint.check(weights=True)
-    return checkpoint
+        checkpoint.check_weights()
+
+
+def fetch_tokenizer(model: str, trust_remote_code: bool) -> Checkpoint:
+    """Like `fetch_checkpoint`, but a folder may hold a tokenizer and nothing else."""
+    folder = Path(model).expanduser().resolve()
+    if model and (folder / "tokenizer.json").is_file():
+        return Checkpoint(folder.name, folder, trust_remote_code=trust_remote_code)
+    return fetch_checkpoint(model, weights=False, trust_remote_code=trust_remote_code)
 
 
 def find_hub_id(model: str) -> str | None:

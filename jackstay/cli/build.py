@@ -1,10 +1,21 @@
 """`jackstay build`."""
 
-from jackstay.build import pipeline
+from typing import Annotated
+
+from cyclopts import Parameter
+
 from jackstay.build.options import BuildOptions
 
+_DEFAULTS = BuildOptions()
 
-def build(model: str, /, *, options: BuildOptions = BuildOptions()) -> None:
+
+def build(
+    model: str,
+    /,
+    *,
+    dry_run: Annotated[bool, Parameter(negative="")] = False,
+    options: BuildOptions = _DEFAULTS,
+) -> None:
     """Download a model, build its engine in the cache and print the engine's folder.
 
     Example: `jackstay build tinyllama --backend cpp --tensor-parallel 2 --dry-run`
@@ -13,6 +24,14 @@ def build(model: str, /, *, options: BuildOptions = BuildOptions()) -> None:
     ----------
     model
         An alias such as tinyllama, a hub id or a folder.
+    dry_run
+        Print the plan and a memory estimate. It needs no GPU and fetches no weights.
     """
-    built = pipeline.build(model, options)
-    print(built.engine_dir or built.checkpoint.folder)
+    from jackstay.build import pipeline
+    from jackstay.build.dry_run import describe_build
+
+    if dry_run:
+        print(describe_build(model, options))
+    else:
+        built = pipeline.build(model, options)
+        print(built.engine_dir or built.checkpoint.folder)

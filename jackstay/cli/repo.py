@@ -1,6 +1,7 @@
 """`jackstay repo`."""
 
 import shlex
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -8,6 +9,8 @@ from cyclopts import Parameter
 
 from jackstay.repository.prepare import ModelSettings, prepare
 
+_DEFAULTS = ModelSettings()
+# Only a checkout has it.
 _LAUNCHER = Path(__file__).parents[2] / "scripts" / "launch_triton_server.py"
 
 
@@ -16,7 +19,7 @@ def repo(
     /,
     *,
     output: Annotated[Path, Parameter(alias="-o")] = Path("model_repository"),
-    settings: ModelSettings = ModelSettings(),
+    settings: ModelSettings = _DEFAULTS,
 ) -> None:
     """Build a model and write its Triton model repository.
 
@@ -38,5 +41,9 @@ def repo(
     print(f"Checkpoint:       {deployment.checkpoint_dir}")
     if deployment.engine_dir:
         print(f"Engine:           {deployment.engine_dir}")
-    launch = ["--world_size", str(deployment.world_size), "--model_repo", str(output.absolute())]
-    print(f"Launch it with:\n  {shlex.join(['python3', str(_LAUNCHER), *launch])}")
+    if _LAUNCHER.exists():
+        launch = [sys.executable, str(_LAUNCHER), "--world_size", str(deployment.world_size)]
+        launch += ["--model_repo", str(output.absolute())]
+    else:
+        launch = ["jackstay", "serve", model, *settings.to_flags()]
+    print(f"Launch it with:\n  {shlex.join(launch)}")

@@ -17,6 +17,8 @@ _STYLE = {
     "font.size": 10,
     "text.color": _INK,
     "text.parse_math": False,
+    "figure.constrained_layout.h_pad": 0.12,
+    "figure.constrained_layout.w_pad": 0.12,
     "svg.hashsalt": "jackstay",  # The same results give the same ids.
 }
 
@@ -29,7 +31,7 @@ def draw_chart(results: Results, path: Path) -> None:
         panels.setdefault(cell.concurrency, []).append(cell)
     num_rows = len(results.cells) // len(panels) * (len(colours) + 1)
     with mpl.rc_context(_STYLE):
-        size = (max(8, 4.8 * len(panels)), 1.7 + 0.22 * num_rows)
+        size = (max(10, 5.2 * len(panels)), 2 + 0.22 * num_rows)
         figure = Figure(figsize=size, layout="constrained")
         figure.suptitle("Valid replies per second", x=0.01, ha="left", size=15, weight="bold")
         (row,) = figure.subplots(1, len(panels), squeeze=False, sharey=True)

@@ -1,6 +1,5 @@
 """Sends rows to one server, a fixed number at a time, and records what came back and when."""
 
-import asyncio
 import time
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,6 +7,7 @@ from typing import NamedTuple
 from jackstay import wire
 from jackstay.bench.grading import is_right_call
 from jackstay.bench.workload import Row
+from jackstay.client.concurrency import for_each
 from jackstay.client.transports import Transport
 from jackstay.errors import JackstayError
 
@@ -48,14 +48,9 @@ async def take_turn(
 ) -> Turn:
     outcomes = [Outcome(row) for row in rows]
     requests = [row.to_wire(tag, stream) for row in rows]
-    unsent = zip(requests, outcomes, strict=True)
-
-    async def keep_one_in_flight() -> None:
-        for request, outcome in unsent:
-            await _send(transport, request, outcome)
-
+    pairs = zip(requests, outcomes, strict=True)
     start = time.perf_counter()
-    await asyncio.gather(*(keep_one_in_flight() for _ in range(concurrency)))
+    await for_each(pairs, lambda pair: _send(transport, *pair), concurrency)
     return Turn(outcomes, time.perf_counter() - start)
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import struct
 from collections.abc import AsyncGenerator
+from contextlib import aclosing
 from typing import Any
 
 import grpc
@@ -53,14 +54,22 @@ class TritonGrpc(Transport):
         )
 
     async def _exchange(self, request: Request) -> AsyncGenerator[list[Piece], None]:
+        async with aclosing(
+            self.infer(_encode(request, self._model, self._request_id))
+        ) as responses:
+            async for response in responses:
+                if pieces := _decode(response):
+                    yield pieces
+
+    async def infer(self, message: Any) -> AsyncGenerator[Any, None]:
+        """Yield the `ModelInferResponse`s to any `ModelInferRequest`. Closing it cancels."""
         self._connect()
-        call = self._infer(_encode(request, self._model, self._request_id), metadata=self._metadata)
+        call = self._infer(message, metadata=self._metadata)
         try:
             while (response := await call.read()) is not grpc.aio.EOF:
                 if response.error_message:
                     raise read_error(response.error_message)
-                if pieces := _decode(response.infer_response):
-                    yield pieces
+                yield response.infer_response
         except grpc.aio.AioRpcError as error:
             raise self._explain(error) from None
         finally:
@@ -107,7 +116,7 @@ def _encode(request: Request, model: str, request_id: str) -> Any:
         elements = value if isinstance(value, list) else [value]
         message.inputs.add(name=name, datatype=datatype, shape=(1, len(elements)))
         try:
-            message.raw_input_contents.append(_pack(datatype, elements))
+            message.raw_input_contents.append(pack(datatype, elements))
         except (UnicodeEncodeError, OverflowError, struct.error) as error:
             raise errors.RequestError(f"{name} cannot be sent: {error}") from None
     return message
@@ -115,16 +124,16 @@ def _encode(request: Request, model: str, request_id: str) -> Any:
 
 def _decode(response: Any) -> list[Piece]:
     outputs = zip(response.outputs, response.raw_output_contents, strict=True)
-    return to_pieces({tensor.name: _unpack(tensor.datatype, raw) for tensor, raw in outputs})
+    return to_pieces({tensor.name: unpack(tensor.datatype, raw) for tensor, raw in outputs})
 
 
-def _pack(datatype: str, elements: list[Any]) -> bytes:
+def pack(datatype: str, elements: list[Any]) -> bytes:
     if datatype == "BYTES":
         return b"".join(_LENGTH.pack(len(data)) + data for data in map(str.encode, elements))
     return struct.pack(f"<{len(elements)}{_STRUCT_CODES[datatype]}", *elements)
 
 
-def _unpack(datatype: str, raw: bytes) -> list[Any]:
+def unpack(datatype: str, raw: bytes) -> list[Any]:
     if datatype != "BYTES":
         return memoryview(raw).cast(_STRUCT_CODES[datatype]).tolist()  # type: ignore[call-overload]
     texts, end = [], 0

@@ -13,11 +13,7 @@ _OUTPUT_TYPES = [(name, _NUMPY_TYPES[tensor.datatype]) for name, tensor in OUTPU
 _FINAL = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
 # Triton turns these back into 400, 503 and 500. It has no code for 504, and calls its own
 # timeouts unavailable too.
-_ERROR_CODES = {
-    400: pb_utils.TritonError.INVALID_ARG,
-    503: pb_utils.TritonError.UNAVAILABLE,
-    504: pb_utils.TritonError.UNAVAILABLE,
-}
+_ERROR_CODES = {400: "INVALID_ARG", 503: "UNAVAILABLE", 504: "UNAVAILABLE"}
 
 
 class Call:
@@ -36,20 +32,22 @@ class Call:
         self._send(pb_utils.InferenceResponse(tensors), is_last)
 
     def fail(self, error: JackstayError) -> None:
-        code = _ERROR_CODES.get(error.http_status, pb_utils.TritonError.INTERNAL)
+        code = _ERROR_CODES.get(error.http_status, "INTERNAL")
         # Triton passes the message on as a C string.
         message = error.to_wire().encode(errors="backslashreplace").decode().replace("\0", r"\0")
         self._send_error(message, code)
 
     def confirm_cancelled(self) -> None:
-        self._send_error("The request was cancelled.", pb_utils.TritonError.CANCELLED)
+        self._send_error("The request was cancelled.", "CANCELLED")
 
     def is_cancelled(self) -> bool:
         """Asks the Triton process, so it costs about as much as a response."""
         return self._sender is not None and self._sender.is_cancelled()
 
-    def _send_error(self, message: str, code: int) -> None:
-        self._send(pb_utils.InferenceResponse(error=pb_utils.TritonError(message, code)), True)
+    def _send_error(self, message: str, code: str) -> None:
+        # Triton adds `TritonError` to its module only after it has imported ours.
+        error = pb_utils.TritonError(message, getattr(pb_utils.TritonError, code))
+        self._send(pb_utils.InferenceResponse(error=error), True)
 
     def _send(self, response: "pb_utils.InferenceResponse", is_last: bool) -> None:
         sender = self._sender

@@ -12,7 +12,7 @@ from jackstay.launch.triton import Triton, python_environment
 from jackstay.repository.settings import Deployment
 
 SHARED_MEMORY_MIB = 16
-"""What each Python model takes at first. It grows with the requests in flight."""
+"""What our Python model takes at first. It grows with the requests in flight."""
 
 _STAY_LOCAL = {"HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "1", "TRTLLM_NO_USAGE_STATS": "1"}
 # On a CPU every core belongs to the model; other libraries' pools would only spin beside it.
@@ -22,6 +22,11 @@ _NO_THREAD_POOLS = {
     "MKL_NUM_THREADS": "1",
     "TOKENIZERS_PARALLELISM": "false",
 }
+
+
+def uses_mpirun(backend: str | None, world_size: int, num_nodes: int) -> bool:
+    """On one machine the `pytorch` backend spawns its own workers."""
+    return world_size > 1 and (backend != "pytorch" or num_nodes > 1)
 
 
 @dataclass(frozen=True)
@@ -46,8 +51,7 @@ class Plan:
 
     @property
     def uses_mpirun(self) -> bool:
-        """On one machine the `pytorch` backend spawns its own workers."""
-        return self.world_size > 1 and (self.backend != "pytorch" or bool(self.options.node_names))
+        return uses_mpirun(self.backend, self.world_size, len(self.options.node_names))
 
     def url(self, scheme: str, port: int) -> str:
         return local_url(scheme, self.options.host, port)
@@ -63,15 +67,17 @@ class Plan:
         if not self.uses_mpirun:
             return leader
         wrapper = ["trtllm-llmapi-launch"] if self.backend == "pytorch" else []
-        command = ["mpirun", "--allow-run-as-root", *self.mpirun_flags, *self._node_flags()]
-        command += ["-n", "1", *wrapper, *leader]
+        # Open MPI would bind each rank to one core, and rank 0 is many threads and processes.
+        command = ["mpirun", "--allow-run-as-root", "--bind-to", "none", *self.mpirun_flags]
+        command += [*self._node_flags(), "-n", "1", *wrapper, *leader]
         for rank in range(1, self.world_size):
             worker = [*self._rank_command(rank, name, backend_dir), *self._worker_flags()]
             command += [":", "-n", "1", *wrapper, *worker]
         return command
 
-    def triton_environment(self) -> dict[str, str]:
-        env = self.triton.environment()
+    def triton_environment(self, drain_file: Path) -> dict[str, str]:
+        """Once `drain_file` exists, our model turns new requests away."""
+        env = self.triton.environment() | {"JACKSTAY_DRAIN_FILE": str(drain_file)}
         if key_file := env.get("JACKSTAY_API_KEY_FILE"):
             env["JACKSTAY_API_KEY_FILE"] = str(Path(key_file).absolute())
         if self.backend == "cpu":
@@ -104,8 +110,10 @@ class Plan:
             # Past this Triton hangs on its way out, so the supervisor's limit has to come first.
             f"--exit-timeout-secs={math.ceil(self.options.drain_timeout_s) + 10}",
             f"--backend-config=python,shm-region-prefix-name={name}_{rank}_",
-            f"--backend-config=python,shm-default-byte-size={SHARED_MEMORY_MIB << 20}",
         ]
+        if self.deployment:
+            num_bytes = SHARED_MEMORY_MIB << 20
+            command.append(f"--backend-config=python,shm-default-byte-size={num_bytes}")
         if self.backend == "cpu":
             command += ["--pinned-memory-pool-byte-size=0", "--allow-gpu-metrics=false"]
         return command
@@ -136,4 +144,4 @@ class Plan:
             return []
         hosts = ",".join(f"{node}:{self.world_size // len(nodes)}" for node in nodes)
         passed = ";".join(["PATH", "PYTHONPATH", "LD_LIBRARY_PATH", *_STAY_LOCAL])
-        return ["--host", hosts, "--bind-to", "none", "--mca", "mca_base_env_list", passed]
+        return ["--host", hosts, "--mca", "mca_base_env_list", passed]

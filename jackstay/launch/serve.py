@@ -1,15 +1,22 @@
-"""From a model's name to a running server."""
+"""From a model's name, or a model repository, to a running server."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
 
 from jackstay.build.progress import report
 from jackstay.build.sources import find_hub_id
 from jackstay.client.access import read_api_key
+from jackstay.errors import SetupError
 from jackstay.launch.access import check_exposure
+from jackstay.launch.checks import require
+from jackstay.launch.needs import Needs
 from jackstay.launch.network import resolve_ports
 from jackstay.launch.options import ServerOptions
 from jackstay.launch.plan import Plan
+from jackstay.launch.repository import Repository
+from jackstay.launch.summary import summarize
 from jackstay.launch.supervisor import Server, running
 from jackstay.launch.triton import Triton
 from jackstay.launch.workspace import open_workspace
@@ -19,16 +26,41 @@ from jackstay.repository.render import write_repository
 
 @contextmanager
 def serving(model: str, settings: ModelSettings, options: ServerOptions) -> Iterator[Server]:
-    # A build can take minutes, so what does not depend on it is checked first.
-    check_exposure(options, read_api_key())
-    options = resolve_ports(options)
-    triton = Triton.find()
+    # A build can take minutes, so what does not depend on it is checked before it too.
+    _claim_address(options)
+    Triton.find().check_python()
     with open_workspace() as workspace:
         deployment = prepare(model, settings)
         repository = workspace.folder / "model_repository"
         write_repository(deployment, repository)
+        plan = plan_launch(repository, options)
         names = tuple(filter(None, [model, find_hub_id(model)]))
-        plan = Plan(repository, deployment, triton, options, deployment.world_size, names)
         report(f"Loading {deployment.model}")
-        with running(plan, workspace) as server:
+        with running(replace(plan, model_names=names), workspace) as server:
             yield server
+
+
+def plan_launch(
+    path: Path, options: ServerOptions, world_size: int | None = None, program: str | None = None
+) -> Plan:
+    """Raises `SetupError` with every reason why this repository cannot be served here."""
+    repository = Repository.read(path)
+    if options.openai and not repository.deployment:
+        raise SetupError("The OpenAI API needs a repository that `jackstay repo` wrote.")
+    needs = Needs.of(repository, world_size, len(options.node_names) or 1)
+    require(needs, program)
+    options = _claim_address(options)
+    triton = Triton.find(program)
+    return Plan(repository.path, repository.deployment, triton, options, needs.world_size)
+
+
+def serve_plan(plan: Plan, announce: Callable[[str], None]) -> None:
+    with open_workspace() as workspace, running(plan, workspace) as server:
+        announce(summarize(plan))
+        server.watch()
+
+
+def _claim_address(options: ServerOptions) -> ServerOptions:
+    options = resolve_ports(options)
+    check_exposure(options, read_api_key())
+    return options

@@ -59,6 +59,7 @@ class Server:
         self.plan = plan
         self.api_key = read_api_key()
         self._name = workspace.folder.name
+        self._drain_file = workspace.folder / "draining"
         self._probes = Probes(plan, self.api_key)
         self._faults: queue.SimpleQueue[ServerError] = queue.SimpleQueue()
         self._is_ending = threading.Event()
@@ -72,7 +73,7 @@ class Server:
             "Triton",
             plan.triton_command(self._name, backend_dir, self.api_key),
             workspace,
-            plan.triton_environment(),
+            plan.triton_environment(self._drain_file),
             # Python models import from the current folder. Others' configs hold relative paths.
             cwd=plan.repository if plan.deployment else None,
             hide_cpu_noise=plan.triton.is_from_wheel and not plan.options.verbose,
@@ -130,6 +131,14 @@ class Server:
         if self._openai:
             self._openai.process.terminate()
             self._openai.wait(limit_s)
+        self._drain_file.touch()
+        # The runtime of `cpp` is itself a client of Triton's gRPC port.
+        while (
+            self.plan.backend == "cpp" and self._triton.is_running and time.monotonic() < deadline
+        ):
+            self._triton.wait(_WATCH_INTERVAL_S)
+            if self._probes.is_idle():
+                break
         self._terminate_leader()
         # Triton would also wait for idle connections, which clients keep open for minutes.
         while self._triton.is_running and time.monotonic() < deadline:

@@ -60,9 +60,15 @@ class Triton:
             return self.home / "python_backend_stubs" / _PYTHON_VERSION / STUB
         return self.backends["python"] / STUB
 
+    def has_backend(self, name: str) -> bool:
+        """A backend is a library, or a model.py that the Python backend runs."""
+        folder = self.backends.get(name)
+        files = (f"libtriton_{name}.so", "model.py")
+        return folder is not None and any((folder / file).is_file() for file in files)
+
     def check_python(self) -> None:
         """Refuse a Triton whose Python backend cannot load this interpreter's packages."""
-        if "python" not in self.backends or not self.stub.is_file():
+        if not self.has_backend("python") or not self.stub.is_file():
             raise SetupError(f"{self.program} has no Python backend for Python {_PYTHON_VERSION}.")
         linked = re.search(rb"libpython(3\.\d+)\.so", self.stub.read_bytes())
         if linked and (version := linked[1].decode()) != _PYTHON_VERSION:
@@ -99,7 +105,7 @@ class Triton:
 
 def has_backend(name: str) -> bool:
     try:
-        return name in Triton.find().backends
+        return Triton.find().has_backend(name)
     except SetupError:
         return False
 

@@ -1,0 +1,40 @@
+# Each target sets up what it needs. All take BACKEND=cpp|python|pytorch|cpu and PYTHON=path;
+# demo, serve and engine take MODEL= and further flags in ARGS=.
+VENV = .venv
+OUTPUT = model_repository
+BIN = $(VENV)/bin
+FLAGS = $(if $(BACKEND),--backend $(call quote,$(BACKEND))) $(ARGS)
+SETUP = python3 scripts/setup_venv.py $(VENV) $(if $(PYTHON),--python $(call quote,$(PYTHON)))
+INSTALLED = $(VENV)/.installed$(if $(filter cpu,$(BACKEND)),-cpu)
+
+quote = '$(subst ','\'',$(1))'
+model = $(call quote,$(patsubst ~/%,$(HOME)/%,$(or $(MODEL),$(1))))
+
+.PHONY: setup demo serve engine test lint
+
+setup: $(INSTALLED)
+
+demo: setup
+	$(BIN)/python scripts/demo.py $(call model,smollm2-360m) $(FLAGS)
+
+serve: setup
+	exec $(BIN)/jackstay serve $(call model,smollm2-360m) $(FLAGS)
+
+engine: setup
+	$(BIN)/jackstay repo $(call model,tinyllama) --output $(call quote,$(OUTPUT)) $(FLAGS)
+
+test: lint
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff format --check .
+	$(BIN)/ruff check .
+	$(BIN)/mypy
+
+$(INSTALLED): pyproject.toml
+	$(SETUP) $(if $(filter cpu,$(BACKEND)),--backend cpu)
+	@touch $@ $(VENV)/.installed
+
+$(VENV)/.installed-dev: pyproject.toml
+	$(SETUP) --dev
+	@touch $@ $(VENV)/.installed

@@ -166,12 +166,14 @@ def _find_layout(head: list[str], wanted: set[str]) -> _Layout | None:
         widest_above = 0
         for position, (start, cells) in enumerate(records[:_MAX_TITLE_ROWS]):
             num_filled = sum(1 for cell in cells if cell.strip())
-            if 1 < widest_above >= num_filled:  # What is above is no title, so this is data.
-                continue
+            num_wanted = len(wanted & set(map(fold, cells)))
+            follows_gap = start > 0 and _is_blank(head[start - 1])
+            if 1 < widest_above >= num_filled and num_wanted < 2 and not follows_gap:
+                continue  # What is above is no title, so this is data.
             widest_above = num_filled
             below = [len(other) for _, other in records[position + 1 :]]
             merit = (
-                len(wanted & set(map(fold, cells))),
+                num_wanted,
                 2 * below.count(len(cells)) >= len(below) > 0,
                 any(map(str.strip, cells[1:])),  # A title fills the first cell alone.
                 -start,
@@ -187,10 +189,14 @@ def _sample_records(head: list[str], delimiter: str) -> list[tuple[int, list[str
     records, start = [], 0
     with suppress(csv.Error):
         for cells in reader:
-            if any(cell.strip(f"{_DELIMITERS} ") for cell in cells):
+            if not _is_blank("".join(cells)):
                 records.append((start, cells))
             start = reader.line_num
     return records
+
+
+def _is_blank(line: str) -> bool:
+    return not line.strip(f"{_DELIMITERS} \r\n")
 
 
 def _most_repeated(names: Iterable[str]) -> str:

@@ -7,7 +7,13 @@ from contextlib import aclosing
 from typing import Self
 
 from jackstay.client.transports.endpoint import Endpoint
-from jackstay.errors import AuthenticationError, DeadlineError, UnavailableError
+from jackstay.errors import (
+    AuthenticationError,
+    DeadlineError,
+    JackstayError,
+    SetupError,
+    UnavailableError,
+)
 from jackstay.wire import Piece, Request
 
 PROBE_TIMEOUT_S = 5
@@ -64,5 +70,10 @@ def key_refused(endpoint: Endpoint) -> AuthenticationError:
     )
 
 
-def unreachable(endpoint: Endpoint, cause: str) -> UnavailableError:
+def unreachable(endpoint: Endpoint, cause: str) -> JackstayError:
+    if "CERTIFICATE_VERIFY_FAILED" in cause:  # OpenSSL's words, in gRPC as in Python.
+        return SetupError(
+            f"the certificate of {endpoint.url} is not trusted: "
+            f"name its issuer's with --ca-file or SSL_CERT_FILE ({cause})"
+        )
     return UnavailableError(f"no answer from {endpoint.url}; is the server running? ({cause})")

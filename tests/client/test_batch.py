@@ -1,0 +1,285 @@
+"""`jackstay batch`: each row exactly once and in order, whatever happens on the way."""
+
+import csv
+import json
+import random
+import signal
+import sqlite3
+import subprocess
+import threading
+import time
+from contextlib import closing
+
+import pytest
+
+from jackstay import errors
+from tests.servers import JACKSTAY
+
+
+class Batch:
+    def __init__(self, folder, cli, url):
+        self.input, self.output = folder / "in.jsonl", folder / "out.jsonl"
+        self.cli, self.url = cli, url
+
+    def give(self, texts):
+        self.input.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+
+    def arguments(self, *flags, prompt="{{ text }}"):
+        fixed = ["batch", self.input, "--prompt", prompt, "--output", self.output]
+        return [*map(str, [*fixed, "--url", self.url, *flags])]
+
+    def run(self, *flags, **template):
+        return self.cli(*self.arguments(*flags, **template))
+
+    def spawn(self, *flags):
+        return subprocess.Popen([*JACKSTAY, *self.arguments(*flags)], stderr=subprocess.PIPE)
+
+    def results(self):
+        return [json.loads(line) for line in self.output.read_text().splitlines()]
+
+    def table(self):
+        with self.output.open(encoding="utf-8-sig", newline="") as file:
+            return list(csv.reader(file))
+
+
+@pytest.fixture
+def batch(tmp_path, cli, triton):
+    batch = Batch(tmp_path, cli, triton.url)
+    batch.give("abc")
+    return batch
+
+
+def echoed(texts):
+    return [{"index": i, "input": {"text": text}, "output": text} for i, text in enumerate(texts)]
+
+
+def failing(prompts, kind=errors.TruncatedError):
+    def answer(prompt):
+        if prompt in prompts:
+            raise kind("no luck")
+        return prompt
+
+    return answer
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def test_a_slow_row_holds_up_neither_the_server_nor_the_order(batch, triton):
+    texts = [str(number) for number in range(300)]
+
+    def first_is_last(prompt):
+        if prompt == "0":
+            wait_until(lambda: len(triton.requests) == len(texts))
+        return prompt
+
+    triton.answer = first_is_last
+    batch.give(texts)
+    status, out, err = batch.run("--concurrency", 4)
+    assert (status, out) == (0, "")
+    assert "300 of 300 rows, 0 failed" in err
+    assert batch.results() == echoed(texts)
+
+
+def test_failed_rows_are_reported_and_only_they_are_tried_again(batch, triton):
+    triton.answer = failing("b")
+    status, _, err = batch.run()
+    assert status == 1
+    assert "row 1: no luck" in err
+    assert "1 failed" in err
+    assert batch.results()[1] == {"index": 1, "input": {"text": "b"}, "error": "no luck"}
+
+    triton.answer = str
+    for _ in range(2):
+        assert batch.run("--max-tokens", 99).status == 0
+        assert batch.results() == echoed("abc")
+        assert sorted(triton.prompts) == list("abbc")
+
+
+def test_bad_lines_keep_their_place(batch):
+    batch.input.write_text('{"other": NaN}\n{"text": \n{"text": "\\ud83d"}\n{"text": "a\\u2028"}\n')
+    assert batch.run().status == 1
+    missing, cut, half, good = batch.results()
+    assert (missing["input"], "undefined" in missing["error"]) == ({"other": None}, True)
+    assert (cut["input"], cut["error"][:22]) == ('{"text":', "line 2: not valid JSON")
+    assert (half["input"], "error" in half) == ({"text": "\ud83d"}, True)
+    assert good["output"] == "a\u2028"
+
+
+@pytest.mark.parametrize("suffix", [".jsonl", ".csv"])
+def test_sigkill_at_random_moments(batch, triton, suffix):
+    texts = [f"é {number}" for number in range(1500)]
+    batch.give(texts)
+    batch.output = batch.output.with_suffix(suffix)
+    chance = random.Random(suffix)
+    for _ in range(4):
+        triton.answer = failing(set(chance.sample(texts, 30)))
+        moment = len(triton.requests) + chance.randrange(1, 350)
+        with batch.spawn("--concurrency", 8) as process:
+            wait_until(lambda: len(triton.requests) >= moment)  # noqa: B023
+            process.kill()
+    triton.answer = str
+    assert batch.run().status == 0
+    if suffix == ".csv":
+        assert batch.table()[1:] == [[str(i), text, text, ""] for i, text in enumerate(texts)]
+    else:
+        assert batch.results() == echoed(texts)
+    assert len(triton.requests) <= len(texts) + 4 * (8 + 30)
+
+
+def test_an_output_cut_anywhere_is_made_whole_without_asking_again(batch, triton):
+    batch.output = batch.output.with_suffix(".csv")
+    batch.run()
+    whole = batch.output.read_bytes()
+    for length in range(0, len(whole), 5):
+        batch.output.write_bytes(whole[:length])
+        assert batch.run().status == 0
+        assert batch.output.read_bytes() == whole
+    assert len(triton.requests) == 3
+
+
+def test_a_server_that_restarts_is_waited_for(batch, triton):
+    texts = [str(number) for number in range(600)]
+    batch.give(texts)
+
+    def restart():
+        wait_until(lambda: len(triton.requests) >= 100)
+        triton.stop()
+        time.sleep(3)  # Longer than the client's own retries.
+        triton.start()
+
+    restarting = threading.Thread(target=restart)
+    restarting.start()
+    assert batch.run().status == 0
+    restarting.join()
+    assert batch.results() == echoed(texts)
+
+
+def test_ctrl_c_keeps_what_is_done_and_a_second_batch_keeps_out(batch, triton):
+    release = threading.Event()
+    triton.answer = lambda prompt: prompt if prompt == "a" or release.wait(60) else ""
+    with batch.spawn() as process:
+        wait_until(lambda: batch.output.exists() and batch.output.read_text())
+        assert "another batch" in batch.run().err
+        process.send_signal(signal.SIGINT)
+        err = process.communicate()[1].decode()
+    release.set()
+    assert (process.returncode, "Traceback" in err, "same command" in err) == (130, False, True)
+    assert batch.results() == echoed("a")
+    assert batch.run().status == 0
+    assert batch.results() == echoed("abc")
+
+
+@pytest.mark.parametrize("kind", [errors.GuideError, errors.AuthenticationError, None])
+def test_a_fault_that_meets_every_row_stops_the_run_and_leaves_nothing(batch, triton, kind):
+    triton.answer = failing("abc", kind)
+    if kind is None:
+        triton.stop()
+    status, _, err = batch.run()
+    assert status == 1
+    assert ("error: no luck" if kind else "is the server running?") in err
+    assert list(batch.input.parent.iterdir()) == [batch.input]
+
+
+@pytest.mark.parametrize(
+    ("texts", "prompt", "flags", "what"),
+    [
+        ("abd", "{{ text }}", [], "input"),
+        ("abc", "{{ text }}!", [], "prompt"),
+        ("abc", "{{ text }}", ["--raw"], "prompt"),
+        ("abc", "{{ text }}", ["--regex", "."], "guide"),
+    ],
+)
+def test_results_of_another_job_are_not_mixed_in(batch, triton, texts, prompt, flags, what):
+    batch.run()
+    batch.give(texts)
+    status, _, err = batch.run(*flags, prompt=prompt)
+    assert (status, f"another {what}:" in err) == (1, True)
+    assert batch.results() == echoed("abc")
+
+    batch.output.unlink()
+    assert batch.run(*flags, prompt=prompt).status == 0
+    assert len(triton.requests) == 6
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [lambda text: text.replace('"a"}', '"A"}'), lambda text: text + "note", lambda _: "mine"],
+)
+def test_an_output_that_someone_changed_is_left_alone(batch, triton, edit):
+    triton.answer = failing("c")
+    batch.run()
+    batch.output.write_text(edited := edit(batch.output.read_text()))
+    assert "will not be overwritten" in batch.run().err
+    assert batch.output.read_text() == edited
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "out.jsonl.jackstay"])
+def test_a_file_that_it_did_not_write_is_left_alone(batch, name):
+    theirs = batch.input.with_name(name)
+    theirs.write_text("precious")
+    assert "choose another output" in batch.run().err
+    assert theirs.read_text() == "precious"
+    assert set(theirs.parent.iterdir()) == {batch.input, theirs}
+
+
+def test_the_input_is_not_its_own_output(batch):
+    before = batch.input.read_text()
+    batch.output = batch.input
+    assert batch.run().status == 1
+    assert batch.input.read_text() == before
+
+
+def test_a_journal_from_a_later_release_is_refused(batch):
+    batch.run()
+    with closing(sqlite3.connect(f"{batch.output}.jackstay")) as journal:
+        assert journal.execute("PRAGMA user_version").fetchone() == (1,)
+        journal.execute("PRAGMA user_version = 2")
+    assert "newer jackstay" in batch.run().err
+    assert batch.results() == echoed("abc")
+
+
+@pytest.mark.parametrize(
+    ("texts", "prompt", "flags", "cause"),
+    [
+        ("", "{{ text }}", [], "has no rows"),
+        ("ab", "{{ txt }}", [], "'txt' is undefined; the row has 'text'"),
+        ("ab", "{{ text }}", ["--top-p", "7"], "top_p"),
+    ],
+)
+def test_an_unusable_job_is_refused_before_any_request(batch, triton, texts, prompt, flags, cause):
+    batch.give(texts)
+    assert cause in batch.run(*flags, prompt=prompt).err
+    assert (triton.requests, list(batch.input.parent.iterdir())) == ([], [batch.input])
+
+
+def test_the_template_may_be_a_file(batch, tmp_path):
+    (tmp_path / "prompt.txt").write_bytes(b"\xef\xbb\xbfSay\r\n{{ text }}\r\n")
+    batch.run(prompt=tmp_path / "prompt.txt")
+    assert batch.results()[0]["output"] == "Say\na"
+
+
+def test_csv_output_stays_text_in_a_spreadsheet(batch):
+    formulas = ["=1+1", "+49 30", "-1+A1", "@SUM(A1)", "\t=1", " =1"]
+    batch.give([*formulas, "-2.5", 'a;=1,"b"\nc'])
+    batch.output = batch.output.with_suffix(".csv")
+    batch.run()
+    expected = [*(f"'{text}" for text in formulas), "-2.5", 'a;=1,"b"\nc']
+    assert [row[1:3] for row in batch.table()[1:]] == [[text, text] for text in expected]
+
+
+def test_csv_output_has_a_column_for_each_key_and_property(batch, tmp_path):
+    rows = [{"text": '{"n": -1}', "output": "old"}, {"text": '{"n": 2}', "=late": [1]}]
+    batch.input.write_text("\n".join([*map(json.dumps, rows), "oops"]))
+    (tmp_path / "schema.json").write_text('{"properties": {"n": {"type": "integer"}}}')
+    batch.output = batch.output.with_suffix(".csv")
+    batch.run("--schema", tmp_path / "schema.json")
+    header, first, second, bad = batch.table()
+    assert header == ["index", "text", "input.output", "'=late", "output", "output.n", "error"]
+    assert first == ["0", '{"n": -1}', "old", "", '{"n": -1}', "-1", ""]
+    assert second[2:4] == ["", "[1]"]
+    assert bad[-1].endswith('it reads: "oops"')

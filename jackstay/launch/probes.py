@@ -13,6 +13,8 @@ _PROOF = {
     "guided_decoding_guide_type": "regex",
     "guided_decoding_guide": "#[0-9]",
 }
+# Triton's batcher refuses a request that has no tensor at all.
+_HEALTH_PROBE = {wire.HEALTH_PROBE: True, "text_input": ""}
 _QUEUE_DEPTH = re.compile(r"^jackstay_queue_depth\S* (\S+)$", re.MULTILINE)
 _QUICK_TIMEOUT_S = 2
 
@@ -54,7 +56,7 @@ class Probes:
         if not self._plan.deployment:
             if self._http.get(f"{self._triton}/v2/health/live").is_error:
                 raise errors.ServerError("Triton is no longer live.")
-        elif fault := self._generate("tensorrt_llm_bls", {wire.HEALTH_PROBE: True}).get("error"):
+        elif fault := self._generate("tensorrt_llm_bls", _HEALTH_PROBE).get("error"):
             raise errors.ServerError(f"The runtime failed: {errors.from_wire(fault)}")
 
     def check_openai(self) -> None:

@@ -67,6 +67,15 @@ def test_llama_cpp_gets_a_grammar_that_it_can_read(openai, client, guide):
         assert Guide.ebnf(grammar).matches(text) == guide.matches(text)
 
 
+def test_llama_cpp_continues_a_turn_in_the_one_way_that_works_there(openai, client):
+    openai.owner, openai.text = "llamacpp", "12"
+    assert client.generate("Q", SCHEMA, reply_prefix="It is ") == 12
+    (body,) = openai.bodies
+    assert body["messages"][-1] == {"role": "assistant", "content": "It is "}
+    assert body["continue_final_message"] and body["stream"] and "json_schema" not in body
+    assert Guide.ebnf(body["grammar"]).matches("12")
+
+
 @pytest.mark.parametrize("streams", [False, True])
 @pytest.mark.parametrize("raw", [False, True])
 @pytest.mark.parametrize("guide", [REGEX, CHOICE, EBNF, SCHEMA, Guide.json()])

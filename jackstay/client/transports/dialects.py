@@ -73,6 +73,17 @@ class Dialect:
         return body | spelling
 
 
+class _LlamaCpp(Dialect):
+    def write_body(self, request: Request, guide: Guide | None) -> Body:
+        if not request.reply_prefix:
+            return super().write_body(request, guide)
+        # It repeats the prefix in a whole reply, though not in a stream, and fails on a schema.
+        body = super().write_body(request.model_copy(update={"stream": True}), guide)
+        if guide and body.pop("json_schema", None) is not None:
+            body["grammar"] = _as_gbnf(guide)
+        return body
+
+
 def _response_format(guide: Guide) -> Body | None:
     """The part that every server shares. An object is one way to satisfy `json`."""
     if guide.kind == "json":
@@ -144,7 +155,7 @@ BY_OWNER = {
     "vllm": Dialect("vLLM", _vllm, _VLLM_EXTRAS),
     "sglang": Dialect("SGLang", _sglang, _COMMON_EXTRAS, default_max_tokens=1024),
     "tensorrt_llm": Dialect("trtllm-serve", _trtllm, _COMMON_EXTRAS, default_max_tokens=1024),
-    "llamacpp": Dialect("llama.cpp", _llama_cpp, {"repetition_penalty": "repeat_penalty"}),
+    "llamacpp": _LlamaCpp("llama.cpp", _llama_cpp, {"repetition_penalty": "repeat_penalty"}),
 }
 """By the `owned_by` of a server's `/v1/models`."""
 UNKNOWN = Dialect("this server", _vllm, _VLLM_EXTRAS, default_max_tokens=1024)

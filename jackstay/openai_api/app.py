@@ -1,5 +1,6 @@
 """The routes, and what guards them."""
 
+import asyncio
 import hmac
 import time
 from collections.abc import AsyncIterator, Sequence
@@ -72,6 +73,7 @@ class _Endpoints:
         self._check_model(body.model)
         inputs = body.to_wire()
         if toolbox := Toolbox.of(body):
+            await asyncio.to_thread(toolbox.check_schemas)
             turns = [ToolTurn(self._transport, inputs, toolbox, index) for index in range(body.n)]
             deltas = merge([turn.deltas() for turn in turns])
         else:

@@ -4,6 +4,7 @@ from typing import Literal, NamedTuple
 
 from pydantic import Field
 
+from jackstay.guides.files import grammar_kind
 from jackstay.openai_api.fields import FieldError, Fields, JsonText, as_json
 
 _ANY_OBJECT = '{"type": "object"}'
@@ -146,4 +147,4 @@ def _choice(options: list[str] | None) -> WireGuide | None:
 
 
 def _grammar(source: str | None) -> WireGuide | None:
-    return _guide("ebnf_grammar" if source and "::=" in source else "lark", source)
+    return None if source is None else WireGuide(grammar_kind(source), source)

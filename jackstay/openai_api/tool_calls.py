@@ -16,6 +16,9 @@ from typing import Self
 
 from jackstay import wire
 from jackstay.client.transports import Transport
+from jackstay.errors import GuideError
+from jackstay.guides import Guide
+from jackstay.guides.limits import OutOfTimeError, time_limit
 from jackstay.openai_api.bodies import THINKING_END, ChatBody
 from jackstay.openai_api.call_opening import Opening, OpeningScanner
 from jackstay.openai_api.deltas import CallDelta, Delta, Deltas, Usage
@@ -25,6 +28,7 @@ from jackstay.openai_api.spellings import WireGuide
 
 MAX_CALLS = 16
 
+_SCHEMA_CHECK_S = 0.05
 _LOOKAHEAD_CHARS = 24
 """How far unseen text is followed in case it opens a call: enough for a closing marker."""
 
@@ -59,6 +63,17 @@ class Toolbox:
             must_call=mode != "auto",
             max_calls=MAX_CALLS if body.parallel_tool_calls and mode != "function" else 1,
         )
+
+    def check_schemas(self) -> None:
+        """Blocks. Refuse a malformed schema now, not on the day when its function is called."""
+        with time_limit(_SCHEMA_CHECK_S):
+            for name, function in self.functions.items():
+                try:
+                    Guide.json_schema(function.arguments_guide().source)
+                except OutOfTimeError:
+                    return  # Left to Triton, which reads heavy guides in a worker.
+                except GuideError as error:
+                    raise GuideError(f"tools: the parameters of {name}: {error}") from None
 
 
 class ToolTurn:

@@ -186,3 +186,12 @@ def test_a_final_message_can_be_continued(http, model):
     chat(http, messages=messages, continue_final_message=True, add_generation_prompt=False)
     (request,) = model.requests
     assert (json.loads(request.messages), request.reply_prefix) == (HELLO, "Well,")
+
+
+def test_a_malformed_tool_is_refused_even_if_it_would_not_be_called(http, model):
+    broken = {"name": "g", "parameters": {"properties": {"a": {"type": "text"}}}}
+    response = chat(http, tools=[TOOL, {**TOOL, "function": broken}])
+    error = response.json()["error"]
+    assert (response.status_code, error["code"]) == (400, "invalid_guide")
+    assert error["message"].startswith("tools: the parameters of g: ")
+    assert not model.requests

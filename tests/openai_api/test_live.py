@@ -1,0 +1,176 @@
+"""The official `openai` package and `instructor`, unchanged, on real Triton with a real model."""
+
+import json
+import re
+from typing import Literal
+
+import instructor
+import openai
+import pydantic
+import pytest
+
+from jackstay.client import Client
+from jackstay.guides import Guide
+
+MODEL = "smollm2-135m"
+ANN = [{"role": "user", "content": "Ann is 31 years old. Give her name and age."}]
+SEA = [{"role": "user", "content": "Write a long poem about the sea."}]
+OSLO = [{"role": "user", "content": "What is the weather in Oslo?"}]
+
+
+class Person(pydantic.BaseModel):
+    name: str = pydantic.Field(max_length=20)
+    age: int = pydantic.Field(ge=0, le=120)
+
+
+class Place(pydantic.BaseModel):
+    city: Literal["Lima", "Oslo"]
+
+
+class GetWeather(pydantic.BaseModel):
+    """Get the weather in a city."""
+
+    place: Place
+
+
+WEATHER = openai.pydantic_function_tool(GetWeather, name="get_weather")
+TIME = {"type": "function", "function": {"name": "get_time", "description": "Tell the time."}}
+
+
+def chat(sdk, messages, max_tokens=60, **fields):
+    return sdk.chat.completions.create(
+        model=MODEL, messages=messages, max_tokens=max_tokens, **fields
+    )
+
+
+def test_parse_with_pydantic_whole_and_streamed(sdk):
+    fields = {"model": MODEL, "messages": ANN, "response_format": Person}
+    whole = sdk.chat.completions.parse(**fields)
+    with sdk.chat.completions.stream(**fields, stream_options={"include_usage": True}) as stream:
+        streamed = stream.get_final_completion()
+    for reply in (whole, streamed):
+        assert reply.choices[0].message.parsed == Person(name="Ann", age=31)
+        usage = reply.usage
+        assert usage.total_tokens == usage.prompt_tokens + usage.completion_tokens > 40
+    assert streamed.usage.prompt_tokens_details.cached_tokens > 0
+
+
+def test_a_cut_reply_is_reported_by_length(sdk):
+    with pytest.raises(openai.LengthFinishReasonError):
+        sdk.chat.completions.parse(model=MODEL, messages=ANN, response_format=Person, max_tokens=5)
+
+
+def test_json_object_is_an_object(sdk):
+    asks_for_array = [{"role": "user", "content": "Reply with the JSON array [1, 2, 3]."}]
+    reply = chat(sdk, asks_for_array, 8, response_format={"type": "json_object"})
+    assert reply.choices[0].message.content.startswith("{")
+
+
+@pytest.mark.parametrize(
+    ("spelling", "pattern"),
+    [
+        ({"structured_outputs": {"choice": ["calm", "rough"]}}, "calm|rough"),
+        ({"guided_regex": r"\d{3}"}, r"\d{3}"),
+        ({"ebnf": 'root ::= "a" [0-9]'}, r"a\d"),
+        ({"guided_grammar": 'start: "b" /[0-9]/'}, r"b\d"),
+    ],
+)
+def test_other_servers_guides(sdk, spelling, pattern):
+    assert re.fullmatch(pattern, chat(sdk, SEA, extra_body=spelling).choices[0].message.content)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_bad_guide_is_a_400(sdk, stream):
+    with pytest.raises(openai.BadRequestError) as caught:
+        chat(sdk, SEA, stream=stream, extra_body={"guided_regex": "(a"})
+    assert caught.value.code == "invalid_guide"
+
+
+def test_n_seed_and_streaming_agree(sdk):
+    fields = {"n": 3, "seed": 7, "temperature": 1.0, "max_tokens": 8}
+    whole = chat(sdk, SEA, **fields)
+    streamed = ["", "", ""]
+    for chunk in chat(sdk, SEA, stream=True, **fields):
+        for choice in chunk.choices:
+            streamed[choice.index] += choice.delta.content or ""
+    assert [choice.message.content for choice in whole.choices] == streamed
+    assert len(set(streamed)) > 1
+    assert whole.usage.prompt_tokens == chat(sdk, SEA, 1).usage.prompt_tokens
+    assert 8 < whole.usage.completion_tokens <= 24
+
+
+def test_completions_with_several_prompts_a_stop_and_an_echo(sdk):
+    fields = {"model": MODEL, "prompt": ["1, 2, 3,", "a, b, c,"], "n": 2, "stop": ","}
+    whole = sdk.completions.create(**fields)
+    choices = [(choice.index, choice.text, choice.finish_reason) for choice in whole.choices]
+    assert choices == [(0, " 4", "stop"), (1, " 4", "stop"), (2, " d", "stop"), (3, " d", "stop")]
+    streamed = [""] * 4
+    for chunk in sdk.completions.create(**fields, stream=True, echo=True):
+        streamed[chunk.choices[0].index] += chunk.choices[0].text
+    assert streamed == ["1, 2, 3, 4"] * 2 + ["a, b, c, d"] * 2
+
+
+def test_thinking_comes_back_apart(sdk):
+    extra = {"thinking_budget": 8, "guided_choice": ["yes", "no"]}
+    message = chat(sdk, SEA, extra_body=extra).choices[0].message
+    assert message.content in ("yes", "no")
+    assert len(message.reasoning) > 8
+
+
+@pytest.mark.parametrize(
+    "tool_choice", ["required", {"type": "function", "function": {"name": "get_weather"}}]
+)
+def test_a_tool_round_trip(sdk, tool_choice):
+    fields = {"model": MODEL, "messages": OSLO, "tools": [WEATHER], "tool_choice": tool_choice}
+    (whole,) = sdk.chat.completions.parse(**fields).choices
+    with sdk.chat.completions.stream(**fields) as stream:
+        (streamed,) = stream.get_final_completion().choices
+    for choice in (whole, streamed):
+        (call,) = choice.message.tool_calls
+        assert call.function.parsed_arguments == GetWeather(place=Place(city="Oslo"))
+        assert choice.finish_reason == "tool_calls"
+
+    for celsius in ("17", "42"):
+        result = {"role": "tool", "tool_call_id": call.id, "content": f"{celsius} degrees"}
+        messages = [*OSLO, streamed.message, result]
+        extra = {"guided_regex": r"It is \d\d degrees"}
+        reply = chat(sdk, messages, tools=[WEATHER], tool_choice="none", extra_body=extra)
+        assert reply.choices[0].message.content == f"It is {celsius} degrees"
+
+
+def test_auto_gives_words_or_calls_that_fit(sdk):
+    guides = {
+        "get_weather": Guide.json_schema(WEATHER["function"]["parameters"]),
+        "get_time": Guide.choice(["{}"]),
+    }
+    arguments = json.dumps({"place": {"city": "Lima"}})
+    call = {"id": "1", "function": {"name": "get_weather", "arguments": arguments}}
+    messages = [
+        {"role": "user", "content": "What is the weather in Lima?"},
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": "Sunny."},
+        {"role": "assistant", "content": "It is sunny."},
+        *OSLO,
+    ]
+    reply = chat(sdk, messages, 40, tools=[WEATHER, TIME], n=12, temperature=1.0, seed=1)
+    calls = [call for choice in reply.choices for call in choice.message.tool_calls or []]
+    assert all(guides[call.function.name].matches(call.function.arguments) for call in calls)
+    assert calls
+    assert any(choice.message.content for choice in reply.choices)
+
+
+@pytest.mark.parametrize(
+    "mode", [instructor.Mode.TOOLS, instructor.Mode.JSON_SCHEMA], ids=lambda mode: mode.name
+)
+def test_instructor(sdk, mode):
+    client = instructor.from_openai(sdk, mode=mode)
+    fields = {"model": MODEL, "messages": ANN, "response_model": Person, "max_retries": 0}
+    person = client.chat.completions.create(**fields)
+    assert (person.name, person.age) == ("Ann", 31)
+    *_, partial = client.chat.completions.create_partial(**fields)
+    assert (partial.name, partial.age) == ("Ann", 31)
+
+
+def test_our_own_client_through_the_api(server):
+    with Client(server.openai_url) as client:
+        assert client.generate(ANN, Person) == Person(name="Ann", age=31)

@@ -1,1 +1,76 @@
 """From a Hugging Face model to guided answers from a Triton server."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from jackstay.errors import (
+    AuthenticationError,
+    CheckFailedError,
+    DeadlineError,
+    GuideError,
+    JackstayError,
+    RequestError,
+    ServerError,
+    SetupError,
+    TruncatedError,
+    UnavailableError,
+)
+
+if TYPE_CHECKING:
+    from jackstay.client import (
+        AsyncClient,
+        AsyncStream,
+        Client,
+        Options,
+        Program,
+        Reply,
+        State,
+        Stream,
+        assistant,
+        function,
+        gen,
+        select,
+        system,
+        user,
+    )
+    from jackstay.guides import Guide
+
+__all__ = [
+    "AsyncClient",
+    "AsyncStream",
+    "AuthenticationError",
+    "CheckFailedError",
+    "Client",
+    "DeadlineError",
+    "Guide",
+    "GuideError",
+    "JackstayError",
+    "Options",
+    "Program",
+    "Reply",
+    "RequestError",
+    "ServerError",
+    "SetupError",
+    "State",
+    "Stream",
+    "TruncatedError",
+    "UnavailableError",
+    "assistant",
+    "function",
+    "gen",
+    "select",
+    "system",
+    "user",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        """Import on first use, so that no process pays for a part that it does not need."""
+        if name == "guides":
+            return import_module("jackstay.guides")
+        if name not in __all__:
+            raise AttributeError(f"module 'jackstay' has no attribute {name!r}")
+        return getattr(
+            import_module("jackstay.guides" if name == "Guide" else "jackstay.client"), name
+        )

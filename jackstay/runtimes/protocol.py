@@ -46,6 +46,8 @@ class Update:
     """On the last update: "stop" for an end token or a finished grammar, else "length"."""
     num_cached_tokens: int = 0
     num_forced_tokens: int = 0
+    first_token_time: float | None = None
+    """By `time.monotonic`, if the runtime held tokens back."""
 
 
 class Runtime(Protocol):
@@ -67,5 +69,8 @@ class Runtime(Protocol):
 
     def check_health(self) -> None:
         """Raise `ServerError` if the runtime is dead or stuck. Cheap, and safe from any thread."""
+
+    def read_stats(self) -> dict[str, int]:
+        """Those it knows of `kv_blocks`, `kv_blocks_available` and `preemptions`."""
 
     def close(self) -> None: ...

@@ -6,7 +6,8 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from hashlib import blake2b
-from os.path import commonprefix
+from itertools import takewhile
+from operator import eq
 from typing import NamedTuple
 
 Tokens = tuple[int, ...]
@@ -117,7 +118,7 @@ class BlockPool:
         children = self._children.get(parent, [])
         place = bisect_left(children, (wanted,))
         neighbours = children[max(place - 1, 0) : place + 1]
-        agreements = ((len(commonprefix([wanted, held])), block) for held, block in neighbours)
+        agreements = ((_count_common(wanted, held), block) for held, block in neighbours)
         return max(agreements, default=(0, 0))
 
     def _remember(self, block: int, parent: bytes, content: Tokens) -> None:
@@ -133,6 +134,10 @@ class BlockPool:
         if not siblings:
             del self._children[parent]
         return block
+
+
+def _count_common(first: Tokens, second: Tokens) -> int:
+    return sum(takewhile(bool, map(eq, first, second)))
 
 
 def _digest(parent: bytes, content: Tokens) -> bytes:

@@ -1,22 +1,16 @@
 """One job's progress: what it may say next, what its guide forces, and when it is over."""
 
-from typing import NamedTuple
+import time
 
 import numpy as np
 from numpy.typing import NDArray
 
 from jackstay.guides.compiled import Matcher
+from jackstay.runtimes.cpu.drafts import CopySource
 from jackstay.runtimes.cpu.sampler import Mask, Sampler
 from jackstay.runtimes.cpu.scheduler import Sequence
 from jackstay.runtimes.protocol import Job, Update
 from jackstay.wire import FinishReason
-
-
-class Decision(NamedTuple):
-    """A place where the model chooses: after this many tokens, among those of the mask."""
-
-    position: int
-    mask: Mask | None
 
 
 class Cursor:
@@ -37,13 +31,13 @@ class Cursor:
         matcher = self._matcher and self._matcher.fork()
         return Cursor(self._job, self.tokens.copy(), matcher, self._num_logits, self._jumps)
 
-    def compute_decision(self) -> Decision:
+    def compute_mask(self) -> Mask | None:
         if self._matcher is None:
-            return Decision(len(self.tokens), None)
+            return None
         bitmask = np.empty(-(-self._num_logits // 32), np.int32)
         self._matcher.fill_bitmask(bitmask)
         bits = np.unpackbits(bitmask.view(np.uint8), count=self._num_logits, bitorder="little")
-        return Decision(len(self.tokens), bits.view(np.bool_))
+        return bits.view(np.bool_)
 
     def accept(self, token: int) -> None:
         if token in self._job.end_token_ids:
@@ -80,10 +74,13 @@ class Decoding:
         jumps = jump_forward and not job.sampling.bad_words
         self.cursor = Cursor(job, self.sequence.tokens, matcher, num_logits, jumps)
         self.cursor.jump_forward()
+        self.source = CopySource(self.sequence.tokens)
         self._sampler = Sampler(job)
         self._num_reported = len(job.prompt)
+        self._first_token_time: float | None = None
 
     def choose(self, logits: NDArray[np.float32], mask: Mask | None) -> int:
+        self._first_token_time = self._first_token_time or time.monotonic()
         token = self._sampler.pick(logits, mask, self.cursor.tokens)
         self.cursor.accept(token)
         return token
@@ -92,5 +89,10 @@ class Decoding:
         """What has happened since the last call."""
         token_ids = self.cursor.tokens[self._num_reported :]
         self._num_reported += len(token_ids)
-        num_cached = min(self.sequence.num_cached or 0, len(self.job.prompt))
-        return Update(token_ids, self.cursor.finish_reason, num_cached, self.cursor.num_forced)
+        return Update(
+            token_ids,
+            self.cursor.finish_reason,
+            num_cached_tokens=min(self.sequence.num_cached or 0, len(self.job.prompt)),
+            num_forced_tokens=self.cursor.num_forced,
+            first_token_time=self._first_token_time,
+        )

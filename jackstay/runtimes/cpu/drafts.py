@@ -1,47 +1,127 @@
-"""Guesses at the next tokens. The model checks each one, so a wrong guess only costs time."""
+"""Guesses at the next token. The model checks each one, so a wrong guess only costs time.
 
-from collections import defaultdict
+Two things are tried: to copy what followed the same tokens earlier in the sequence, and to repeat
+what the model usually chooses after the last few tokens. How often each kind of evidence has been
+right is counted as the server runs, and decides which guesses are worth feeding.
+"""
+
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from jackstay.runtimes.cpu.sampler import Mask
 
-MAX_MATCH = 6
+MAX_COPY_MATCH = 5
+MAX_PLACES = 32
+MAX_HABIT_CONTEXT = 3
+MAX_HABITS = 30_000
+MAX_FOLLOWERS = 8
+SEQUENCE_COST_TOKENS = 1.5
+DECISION_COST_TOKENS = 0.3
+
+Evidence = tuple[int, ...]
+
+
+class Candidate(NamedTuple):
+    token: int
+    evidence: Evidence
 
 
 class Guess(NamedTuple):
     token: int
-    evidence: tuple[int, ...]
-    """What speaks for the token. Guesses with the same evidence share one track record."""
+    chance: float
+    candidates: list[tuple[int, Evidence]]
+
+
+class CopySource:
+    """Finds earlier places in a growing sequence that end like the present."""
+
+    def __init__(self, tokens: list[int]) -> None:
+        self._tokens = tokens
+        self._places_after: defaultdict[int, list[int]] = defaultdict(list)
+        self._num_indexed = 1
+
+    def find(self, present: list[int], mask: Mask | None) -> Candidate | None:
+        tokens = self._tokens
+        for place in range(self._num_indexed, len(tokens)):
+            self._places_after[tokens[place - 1]].append(place)
+        self._num_indexed = len(tokens)
+        matches = [
+            (self._count_matching(present, place), place)
+            for place in self._places_after.get(present[-1], [])[-MAX_PLACES:]
+            if mask is None or mask[tokens[place]]
+        ]
+        if not matches:
+            return None
+        length, place = max(matches)
+        is_contested = any(n == length and tokens[other] != tokens[place] for n, other in matches)
+        return Candidate(tokens[place], (length, is_contested))
+
+    def _count_matching(self, present: list[int], place: int) -> int:
+        length, limit = 1, min(MAX_COPY_MATCH, place)
+        while length < limit and self._tokens[place - 1 - length] == present[-1 - length]:
+            length += 1
+        return length
+
+
+class Habits:
+    """What the model has chosen after each short run of tokens, in any request."""
+
+    def __init__(self) -> None:
+        self._followers: OrderedDict[tuple[int, ...], Counter[int]] = OrderedDict()
+
+    def find(self, present: list[int], mask: Mask | None) -> Candidate | None:
+        for context in _contexts(present, len(present)):
+            followers = self._followers.get(context, {})
+            if allowed := [(n, t) for t, n in followers.items() if mask is None or mask[t]]:
+                count, token = max(allowed)
+                share = 4 * count // sum(n for n, _ in allowed)
+                return Candidate(token, (len(context), min(count.bit_length(), 3), share))
+        return None
+
+    def add(self, tokens: list[int], position: int, token: int) -> None:
+        for context in _contexts(tokens, position):
+            followers = self._followers.setdefault(context, Counter())
+            self._followers.move_to_end(context)
+            if token not in followers and len(followers) == MAX_FOLLOWERS:
+                del followers[min(followers, key=followers.__getitem__)]
+            followers[token] += 1
+        while len(self._followers) > MAX_HABITS:
+            self._followers.popitem(last=False)
+
+
+def _contexts(tokens: list[int], position: int) -> Iterator[tuple[int, ...]]:
+    for length in range(min(MAX_HABIT_CONTEXT, position), 0, -1):
+        yield tuple(tokens[position - length : position])
 
 
 class Drafter:
-    """Proposes to copy what followed the current tokens earlier in the same sequence."""
+    def __init__(self, step_overhead_tokens: float, remembers: bool) -> None:
+        self._step_overhead_tokens = step_overhead_tokens
+        self._remembers = remembers
+        self._habits = Habits()
+        self._hits: Counter[Evidence] = Counter()
+        self._tries: Counter[Evidence] = Counter()
 
-    def __init__(self) -> None:
-        self._records: defaultdict[tuple[int, ...], list[float]] = defaultdict(lambda: [0.5, 1])
+    def guess(self, source: CopySource, present: list[int], mask: Mask | None) -> Guess | None:
+        copy, habit = source.find(present, mask), self._habits.find(present, mask)
+        agree = 0 if not (copy and habit) else 1 if copy.token == habit.token else 2
+        candidates = [(c.token, (agree, *c.evidence)) for c in (copy, habit) if c]
+        if not candidates:
+            return None
+        chance, token = max((self._estimate(evidence), token) for token, evidence in candidates)
+        return Guess(token, chance, candidates)
 
-    def guess(self, tokens: list[int], mask: Mask | None) -> list[Guess]:
-        best = max(_copies(tokens, mask), default=None)
-        return [Guess(tokens[best[1]], (best[0],))] if best else []
+    def pays(self, chance: float, num_rows: int, num_sequences: int) -> bool:
+        saved = self._step_overhead_tokens / num_sequences + SEQUENCE_COST_TOKENS
+        return chance * saved > (1 - chance) * (num_rows + DECISION_COST_TOKENS)
 
-    def estimate(self, guess: Guess) -> float:
-        hits, tries = self._records[guess.evidence]
-        return hits / tries
+    def learn(self, tokens: list[int], position: int, guess: Guess | None, token: int) -> None:
+        for candidate, evidence in guess.candidates if guess else ():
+            self._hits[evidence] += candidate == token
+            self._tries[evidence] += 1
+        if self._remembers:
+            self._habits.add(tokens, position, token)
 
-    def learn(self, guesses: list[Guess], token: int) -> None:
-        for guess in guesses:
-            record = self._records[guess.evidence]
-            record[0] += guess.token == token
-            record[1] += 1
-
-
-def _copies(tokens: list[int], mask: Mask | None) -> Iterator[tuple[int, int]]:
-    for place in range(1, len(tokens)):
-        if tokens[place - 1] == tokens[-1] and (mask is None or mask[tokens[place]]):
-            length = 1
-            while (
-                length < min(MAX_MATCH, place) and tokens[place - 1 - length] == tokens[-1 - length]
-            ):
-                length += 1
-            yield length, place
+    def _estimate(self, evidence: Evidence) -> float:
+        return (self._hits[evidence] + 1) / (self._tries[evidence] + 2)

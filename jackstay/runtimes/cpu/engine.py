@@ -1,35 +1,49 @@
-"""The decode loop's one step."""
+"""One step of the decode loop: schedule, draft, run the model, sample."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from jackstay.build.openvino_engine import Floats
+from jackstay.build.openvino_weights import Floats
 from jackstay.errors import JackstayError
 from jackstay.runtimes.cpu.blocks import BlockPool
-from jackstay.runtimes.cpu.decoding import Decision, Decoding
+from jackstay.runtimes.cpu.decoding import Decoding
+from jackstay.runtimes.cpu.drafts import Drafter, Guess
 from jackstay.runtimes.cpu.runner import Runner
+from jackstay.runtimes.cpu.sampler import Mask
 from jackstay.runtimes.cpu.scheduler import Chunk, Scheduler, Sequence, StepLimits
 from jackstay.runtimes.protocol import Update
 
 Event = tuple[Decoding, Update | JackstayError]
+MAX_DRAFT_TOKENS = 96
 
 
 @dataclass(slots=True)
-class _Turn:
+class _Decision:
+    """A place where the model chooses. Each but a step's last has a draft that follows it."""
+
+    position: int
+    mask: Mask | None
+    guess: Guess | None = None
+
+
+class _Turn(NamedTuple):
     """One job's part in a step."""
 
     decoding: Decoding
     chunk: Chunk
-    decisions: list[Decision]
+    decisions: list[_Decision]
 
 
 class Engine:
-    """Not thread-safe: one thread adds, cancels and steps."""
+    """Not thread-safe: one thread adds, removes and steps."""
 
-    def __init__(self, runner: Runner, limits: StepLimits, prefix_cache: bool) -> None:
-        self._runner = runner
+    def __init__(
+        self, runner: Runner, limits: StepLimits, prefix_cache: bool, drafter: Drafter | None
+    ) -> None:
         pool = BlockPool(runner.num_blocks, runner.block_size, prefix_cache)
         self.scheduler = Scheduler(pool, limits, runner.copy_block)
+        self._runner = runner
+        self._drafter = drafter
         self._decodings: dict[Sequence, Decoding] = {}
 
     @property
@@ -44,35 +58,81 @@ class Engine:
         if self._decodings.pop(decoding.sequence, None):
             self.scheduler.remove(decoding.sequence)
 
-    def step(self) -> Iterator[Event]:
+    def step(self) -> list[Event]:
+        """A job that goes wrong, say at a dead end of its grammar, fails alone."""
+        events: list[Event] = []
         turns = []
         for chunk in self.scheduler.schedule():
             decoding = self._decodings[chunk.sequence]
             try:
-                decisions = [decoding.cursor.compute_decision()] if chunk.sample_offsets else []
-                turns.append(_Turn(decoding, chunk, decisions))
+                turns.append(_Turn(decoding, chunk, self._plan(decoding, chunk)))
             except JackstayError as error:
+                events.append((decoding, error))
+        for turn, logits in zip(turns, self._run(turns), strict=True):
+            try:
+                if update := self._settle(turn, logits):
+                    events.append((turn.decoding, update))
+            except JackstayError as error:
+                events.append((turn.decoding, error))
+        for decoding, event in events:
+            if isinstance(event, JackstayError) or event.finish_reason:
                 self.remove(decoding)
-                yield decoding, error
+        return events
+
+    def _plan(self, decoding: Decoding, chunk: Chunk) -> list[_Decision]:
+        if not chunk.sample_offsets:
+            return []
+        decisions = [_Decision(chunk.end, decoding.cursor.compute_mask())]
+        if self._drafter:
+            self._draft(self._drafter, decoding, chunk, decisions)
+        return decisions
+
+    def _draft(
+        self, drafter: Drafter, decoding: Decoding, chunk: Chunk, decisions: list[_Decision]
+    ) -> None:
+        """Lengthen the chunk by guesses, and what the grammar forces after each, while it pays."""
+        ahead = decoding.cursor.fork()
+        chance = 1.0
+        while guess := drafter.guess(decoding.source, ahead.tokens, decisions[-1].mask):
+            decisions[-1].guess = guess
+            chance *= guess.chance
+            try:
+                ahead.accept(guess.token)
+                draft = ahead.tokens[chunk.end :]
+                # A lone token is fed twice anyway, so its first draft token costs nothing.
+                num_rows = len(draft) - (len(chunk.token_ids) == 1)
+                if (
+                    ahead.finish_reason
+                    or len(ahead.tokens) - decisions[0].position > MAX_DRAFT_TOKENS
+                    or not drafter.pays(chance, num_rows, len(self.scheduler.running))
+                    or not self.scheduler.pool.grow(chunk.sequence.table, len(ahead.tokens))
+                ):
+                    return
+                decisions.append(_Decision(len(ahead.tokens), ahead.compute_mask()))
+            except JackstayError:
+                return  # A guess that leads to a dead end is only a bad guess.
+            chunk.token_ids += draft
+            chunk.sample_offsets.append(len(chunk.token_ids) - 1)
+
+    def _run(self, turns: list[_Turn]) -> list[list[Floats]]:
         if not turns:
-            return
+            return []
         hidden = self._runner.forward([turn.chunk for turn in turns])
         masks = [decision.mask for turn in turns for decision in turn.decisions]
         logits = iter(self._runner.compute_logits(hidden, masks))
-        for turn in turns:
-            decoding = turn.decoding
-            try:
-                self._settle(turn, [next(logits) for _ in turn.decisions])
-            except JackstayError as error:
-                self.remove(decoding)
-                yield decoding, error
-                continue
-            if decoding.cursor.finish_reason:
-                self.remove(decoding)
-            if decoding.cursor.finish_reason or (decoding.job.stream and turn.decisions):
-                yield decoding, decoding.take_update()
+        return [[next(logits) for _ in turn.decisions] for turn in turns]
 
-    def _settle(self, turn: _Turn, logits: list[Floats]) -> None:
-        self.scheduler.record(turn.chunk.sequence, turn.chunk.end)
+    def _settle(self, turn: _Turn, logits: list[Floats]) -> Update | None:
+        """Let the model choose, for as long as it chooses what was drafted."""
+        decoding, cursor = turn.decoding, turn.decoding.cursor
+        num_computed = turn.chunk.end
         for decision, row in zip(turn.decisions, logits, strict=True):
-            turn.decoding.choose(row, decision.mask)
+            num_computed = decision.position
+            token = decoding.choose(row, decision.mask)
+            if self._drafter:
+                self._drafter.learn(cursor.tokens, decision.position, decision.guess, token)
+            if decision.guess is None or decision.guess.token != token:
+                break
+        self.scheduler.record(decoding.sequence, num_computed)
+        is_due = cursor.finish_reason or (decoding.job.stream and turn.decisions)
+        return decoding.take_update() if is_due else None

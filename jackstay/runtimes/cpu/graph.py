@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jackstay.build.openvino_architecture import Architecture
+from jackstay.build.openvino_engine import ZERO_POINT, Weights
 from jackstay.runtimes.cpu.quiet_openvino import PagedAttention, ops, ov
 
-Weights = dict[str, NDArray[Any]]
 Node = Any
 
 
@@ -44,15 +44,15 @@ class _Body:
     def build(self) -> ov.Model:
         stream = self.embeddings
         for layer in range(self.shape.num_layers):
-            attended = self.attend(self.normalize(stream, f"{layer}.attention_norm"), layer)
+            attended = self.attend(self.normalize(stream), layer)
             if layer == self.shape.num_layers - 1:
                 # The cache is written; from here on only the rows that sample matter.
                 attended = ops.gather(attended, self.sample_rows, 0)
                 stream = ops.gather(stream, self.sample_rows, 0)
             stream = ops.add(_linear(attended, self.weights, f"{layer}.out"), stream)
-            mixed = self.feed_forward(self.normalize(stream, f"{layer}.mlp_norm"), layer)
+            mixed = self.feed_forward(self.normalize(stream), layer)
             stream = ops.add(mixed, stream)
-        return ov.Model([self.normalize(stream, "final_norm")], self.parameters)
+        return ov.Model([self.normalize(stream)], self.parameters)
 
     def add_input(self, name: str, shape: Any, dtype: Any) -> Node:
         parameter = ops.parameter(shape, dtype, name=name)
@@ -71,11 +71,11 @@ class _Body:
         key_size = shape.num_kv_heads * shape.head_size
         qkv = _linear(rows, self.weights, f"{layer}.qkv")
         query, key, value = _split(qkv, [query_size, key_size, key_size])
-        query = self.rotate(query, shape.num_heads, f"{layer}.query_norm")
-        key = self.rotate(key, shape.num_kv_heads, f"{layer}.key_norm")
+        query = self.rotate(query, shape.num_heads, f"{layer}.q_norm")
+        key = self.rotate(key, shape.num_kv_heads, f"{layer}.k_norm")
         return self.paged_attention(query, key, value, layer)
 
-    def normalize(self, rows: Node, gain: str) -> Node:
+    def normalize(self, rows: Node, gain: NDArray[Any] | None = None) -> Node:
         """RMSNorm, spelled the way that OpenVINO fuses into one node."""
         rank = len(rows.get_output_partial_shape(0))
 
@@ -85,14 +85,14 @@ class _Body:
         mean_square = ops.reduce_mean(ops.power(rows, constant(2)), _ints([-1]), True)
         root = ops.sqrt(ops.add(mean_square, constant(self.shape.norm_epsilon)))
         unit = ops.multiply(rows, ops.power(root, constant(-1)))
-        return ops.multiply(constant(self.weights[gain]), unit)
+        return unit if gain is None else ops.multiply(constant(gain), unit)
 
     def rotate(self, rows: Node, num_heads: int, gain: str) -> Node:
         """RoPE, spelled the way that OpenVINO fuses into one node."""
         size = self.shape.head_size
         heads = ops.reshape(rows, _ints([0, num_heads, 1, size]), True)
         if gain in self.weights:
-            heads = self.normalize(heads, gain)
+            heads = self.normalize(heads, self.weights[gain])
         low, high = (
             ops.slice(heads, _ints([start]), _ints([stop]), _ints([1]), _ints([3]))
             for start, stop in ((0, size // 2), (size // 2, 2**31 - 1))
@@ -134,7 +134,10 @@ class _Body:
 def _linear(rows: Node, weights: Weights, name: str) -> Node:
     matrix = ops.constant(weights[name], shared_memory=True)
     if f"{name}.scale" in weights:
-        matrix = ops.multiply(ops.convert(matrix, "f32"), _floats(weights[f"{name}.scale"]))
+        scale = weights[f"{name}.scale"]
+        zero_point = ops.constant(np.full(scale.shape, ZERO_POINT, np.uint8))
+        levels = ops.subtract(ops.convert(matrix, "f32"), ops.convert(zero_point, "f32"))
+        matrix = ops.multiply(levels, _floats(scale))
     product = ops.matmul(rows, matrix, False, True)
     if f"{name}.bias" in weights:
         return ops.add(product, _floats(weights[f"{name}.bias"][None]))

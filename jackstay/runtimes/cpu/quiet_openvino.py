@@ -4,6 +4,7 @@
 optional and we do not use it, so we make that import fail. The user's settings are not touched.
 """
 
+# ruff: noqa: E402
 import sys
 
 sys.modules.setdefault("openvino.tools.ovc", None)  # type: ignore[arg-type]

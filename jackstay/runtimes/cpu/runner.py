@@ -1,32 +1,40 @@
 """Runs the model: owns the compiled graphs and the KV cache's memory."""
 
 import math
-from collections.abc import Sequence
-from itertools import accumulate
+import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from jackstay.build.openvino_engine import Floats, read_engine
+from jackstay.build.openvino_engine import ZERO_POINT, read_engine
+from jackstay.build.openvino_weights import Floats
 from jackstay.errors import SetupError
+from jackstay.runtimes.cpu.batch import Batch, round_up_rows
+from jackstay.runtimes.cpu.blocks import BlockTable
 from jackstay.runtimes.cpu.graph import build_body, build_head
 from jackstay.runtimes.cpu.options import CpuOptions
 from jackstay.runtimes.cpu.quiet_openvino import ov
-from jackstay.runtimes.cpu.scheduler import Chunk
+from jackstay.runtimes.cpu.sampler import Mask
+from jackstay.runtimes.cpu.scheduler import Chunk, Sequence
 
-# Up to this many allowed tokens, their rows of the output layer are cheaper than all of it.
 NARROW_MASK_TOKENS = 256
+"""Up to this many allowed tokens, their rows of the output layer are cheaper than all of it."""
+ACTIVATION_GROUP_SIZE = 64
+"""How many activations share an 8-bit scale."""
 
 
 class Runner:
     def __init__(self, engine_dir: Path, options: CpuOptions) -> None:
         description, self._weights = read_engine(engine_dir)
         self.num_logits = len(self._weights["head"])
+        has_int8_dot_product = "vnni" in Path("/proc/cpuinfo").read_text()
         properties = {
             "INFERENCE_PRECISION_HINT": "f32",
             "KV_CACHE_PRECISION": "f32" if description.precision == "float32" else "f16",
+            "DYNAMIC_QUANTIZATION_GROUP_SIZE": ACTIVATION_GROUP_SIZE if has_int8_dot_product else 0,
             "INFERENCE_NUM_THREADS": options.threads or 0,
             "ENABLE_CPU_PINNING": False,
         }
@@ -43,44 +51,36 @@ class Runner:
         block_bytes = len(ports) * math.prod(block_shape) * dtype.itemsize
         self.block_size: int = block_shape[1]
         self.num_blocks: int = options.kv_cache_mib * 2**20 // block_bytes
-        if self.num_blocks < 2:
-            needed_mib = math.ceil(2 * block_bytes / 2**20)
+        if not self.num_blocks:
+            needed_mib = math.ceil(block_bytes / 2**20)
             raise SetupError(f"This model needs --kv-cache-mib {needed_mib} at the very least.")
-        self._cache = np.zeros([len(ports), self.num_blocks, *block_shape], dtype)
+        self._scratch_block = self.num_blocks
+        self._cache = np.zeros([len(ports), self.num_blocks + 1, *block_shape], dtype)
         for port, blocks in zip(ports, self._cache, strict=True):
             self._body.set_tensor(port, ov.Tensor(blocks, shared_memory=True))
 
     def copy_block(self, source: int, target: int) -> None:
         self._cache[:, target] = self._cache[:, source]
 
-    def forward(self, chunks: Sequence[Chunk]) -> Floats:
+    def forward(self, chunks: list[Chunk]) -> Floats:
         """Feed the chunks. Returns the hidden state at each of their sample offsets, in order."""
-        begins = [0, *accumulate(len(chunk.token_ids) for chunk in chunks)]
-        token_ids = [token for chunk in chunks for token in chunk.token_ids]
-        positions = [position for chunk in chunks for position in range(chunk.start, chunk.end)]
-        sample_rows = [
-            begin + offset
-            for begin, chunk in zip(begins, chunks, strict=False)
-            for offset in chunk.sample_offsets
-        ]
+        batch = Batch(chunks, self._scratch_block, self.block_size)
         indices = {
-            "past_lens": [chunk.start for chunk in chunks],
-            "subsequence_begins": begins,
-            "block_indices": [block for chunk in chunks for block in chunk.blocks],
-            "block_indices_begins": [0, *accumulate(len(chunk.blocks) for chunk in chunks)],
-            "max_context_len": max(chunk.end for chunk in chunks),
-            "sample_rows": sample_rows or [0],
+            "past_lens": batch.past_lens,
+            "subsequence_begins": batch.subsequence_begins,
+            "block_indices": batch.block_indices,
+            "block_indices_begins": batch.block_indices_begins,
+            "max_context_len": max(batch.positions) + 1,
+            "sample_rows": batch.sample_rows,
         }
         inputs: dict[str, NDArray[Any]] = {
-            "embeddings": self._weights["embeddings"][token_ids].astype(np.float32),
-            "positions": np.array(positions, np.float32),
+            "embeddings": self._weights["embeddings"][batch.token_ids].astype(np.float32),
+            "positions": np.array(batch.positions, np.float32),
             **{name: np.array(values, np.int32) for name, values in indices.items()},
         }
-        return _infer(self._body, inputs)[: len(sample_rows)]
+        return _infer(self._body, inputs)[: batch.num_samples]
 
-    def compute_logits(
-        self, hidden: Floats, masks: Sequence[NDArray[np.bool_] | None]
-    ) -> list[Floats]:
+    def compute_logits(self, hidden: Floats, masks: list[Mask | None]) -> list[Floats]:
         """One row per hidden state. Only the entries that its mask allows are meaningful."""
         logits: dict[int, Floats] = {
             row: self._compute_some_logits(hidden[row], np.flatnonzero(mask))
@@ -88,14 +88,36 @@ class Runner:
             if mask is not None and np.count_nonzero(mask) <= NARROW_MASK_TOKENS
         }
         if wide := [row for row in range(len(masks)) if row not in logits]:
-            logits.update(zip(wide, _infer(self._head, {0: hidden[wide]}), strict=True))
+            padded = np.resize(wide, round_up_rows(len(wide)))
+            logits.update(zip(wide, _infer(self._head, {0: hidden[padded]}), strict=False))
         return [logits[row] for row in range(len(masks))]
 
+    def time_step(self, num_rows: int, num_samples: int = 1) -> float:
+        """Run a step of this size on scratch memory, which also generates its code."""
+        sequence = Sequence([], table=BlockTable([self._scratch_block] * num_rows))
+        started = time.perf_counter()
+        hidden = self.forward([Chunk(sequence, 0, [0] * num_rows, list(range(num_samples)))])
+        self.compute_logits(hidden, [None] * num_samples)
+        return time.perf_counter() - started
+
+    def measure_step_overhead(self) -> float:
+        """The fixed cost of a step, in tokens that could be fed in the same time."""
+        short, long = (min(self.time_step(size) for _ in range(3)) for size in (2, 18))
+        return 16 * short / max(long - short, short / 2)
+
+    def warm_up(self, max_rows: int) -> Iterator[None]:
+        """One size per iteration, until steps take so long that generating code does not count."""
+        for size in sorted({round_up_rows(rows) for rows in range(2, max_rows + 1)}):
+            if self.time_step(size, size if size <= 64 else 1) > 0.3:
+                return
+            yield
+
     def _compute_some_logits(self, hidden: Floats, token_ids: NDArray[np.intp]) -> Floats:
-        logits = np.full(self.num_logits, -np.inf, np.float32)
-        logits[token_ids] = np.einsum("th,h->t", self._weights["head"][token_ids], hidden)
+        rows = self._weights["head"][token_ids].astype(np.float32)
         if "head.scale" in self._weights:
-            logits[token_ids] *= self._weights["head.scale"][token_ids, 0]
+            rows = (rows - ZERO_POINT) * self._weights["head.scale"][token_ids]
+        logits = np.full(self.num_logits, -np.inf, np.float32)
+        logits[token_ids] = np.einsum("th,h->t", rows, hidden)
         return logits
 
 

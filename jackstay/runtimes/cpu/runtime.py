@@ -12,13 +12,14 @@ from jackstay.errors import JackstayError, ServerError, SetupError
 from jackstay.guides.compiled import Engine as GrammarEngine
 from jackstay.repository.settings import Deployment
 from jackstay.runtimes.cpu.decoding import Decoding
+from jackstay.runtimes.cpu.drafts import Drafter
 from jackstay.runtimes.cpu.engine import Engine, Event
 from jackstay.runtimes.cpu.runner import Runner
 from jackstay.runtimes.cpu.scheduler import StepLimits
 from jackstay.runtimes.protocol import Job, Update
 from jackstay.tokenizer import Tokenizer
 
-MAX_STEP_TOKENS = 512
+MAX_STEP_TOKENS = 256
 STUCK_AFTER_S = 120
 
 logger = logging.getLogger(__name__)
@@ -40,7 +41,11 @@ class CpuRuntime:
         self.max_prompt_len = self.max_seq_len - 1
         self._options = deployment.cpu
         limits = StepLimits(deployment.max_batch_size, MAX_STEP_TOKENS)
-        self.engine = Engine(runner, limits, deployment.prefix_cache)
+        drafter = None
+        if deployment.cpu.drafts:
+            drafter = Drafter(runner.measure_step_overhead(), remembers=deployment.prefix_cache)
+        self._engine = Engine(runner, limits, deployment.prefix_cache, drafter)
+        self._warm_up = runner.warm_up(MAX_STEP_TOKENS + 32)
         self._orders: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._inboxes: dict[Decoding, asyncio.Queue[Update | JackstayError]] = {}
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -57,7 +62,7 @@ class CpuRuntime:
             yield decoding.take_update()
             return
         inbox = self._inboxes[decoding] = asyncio.Queue()
-        self._orders.put(partial(self.engine.add, decoding))
+        self._orders.put(partial(self._engine.add, decoding))
         is_over = False
         try:
             while not is_over:
@@ -69,7 +74,7 @@ class CpuRuntime:
         finally:
             del self._inboxes[decoding]
             if not is_over:
-                self._orders.put(partial(self.engine.remove, decoding))
+                self._orders.put(partial(self._engine.remove, decoding))
 
     def check_health(self) -> None:
         if self._failure:
@@ -77,6 +82,14 @@ class CpuRuntime:
         started = self._step_started
         if started and time.monotonic() - started > STUCK_AFTER_S:
             raise ServerError(f"The CPU runtime has been in one step for over {STUCK_AFTER_S} s.")
+
+    def read_stats(self) -> dict[str, int]:
+        scheduler = self._engine.scheduler
+        return {
+            "kv_blocks": scheduler.pool.num_blocks,
+            "kv_blocks_available": scheduler.pool.num_available,
+            "preemptions": scheduler.num_preemptions,
+        }
 
     def close(self) -> None:
         self._orders.put(None)
@@ -86,7 +99,7 @@ class CpuRuntime:
         try:
             while self._obey_orders():
                 self._step_started = time.monotonic()
-                events = list(self.engine.step())
+                events = self._engine.step()
                 self._step_started = None
                 if events and self._loop:
                     self._loop.call_soon_threadsafe(self._deliver, events)
@@ -97,8 +110,12 @@ class CpuRuntime:
                 self._loop.call_soon_threadsafe(self._fail_all, self._failure)
 
     def _obey_orders(self) -> bool:
-        """Wait until there is work. False means that the runtime was closed."""
-        while self.engine.is_idle or not self._orders.empty():
+        """Warm up or wait until there is work. False means that the runtime was closed."""
+        if self._engine.is_idle and self._orders.empty():
+            for _ in self._warm_up:
+                if not self._orders.empty():
+                    break
+        while self._engine.is_idle or not self._orders.empty():
             order = self._orders.get()
             if order is None:
                 return False

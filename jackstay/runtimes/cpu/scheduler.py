@@ -33,10 +33,6 @@ class Chunk:
     def end(self) -> int:
         return self.start + len(self.token_ids)
 
-    @property
-    def blocks(self) -> list[int]:
-        return self.sequence.table.blocks
-
 
 class StepLimits(NamedTuple):
     max_sequences: int

@@ -1,0 +1,1 @@
+"""TensorRT-LLM behind the Runtime protocol: one runtime, and a driver for each backend."""

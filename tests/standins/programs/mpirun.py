@@ -1,5 +1,6 @@
 """Open MPI's `mpirun`, for commands of the form `-n 1 A ... : -n 1 B ...` on one node."""
 
+import argparse
 import itertools
 import os
 import signal
@@ -15,9 +16,13 @@ KILL_DELAY_S = 2
 
 def parse(words):
     options = list(itertools.takewhile(lambda word: word not in ("-n", "-np"), words))
-    if unknown := set(options) - {"--allow-run-as-root", "--oversubscribe"}:
-        sys.exit(f"mpirun: Error: unknown option {unknown.pop()}")
-    if os.geteuid() == 0 and "--allow-run-as-root" not in options:
+    parser = argparse.ArgumentParser("mpirun", allow_abbrev=False)
+    parser.add_argument("--allow-run-as-root", action="store_true")
+    parser.add_argument("--oversubscribe", action="store_true")
+    parser.add_argument("--bind-to", choices=["none", "core", "socket", "numa"])
+    parser.add_argument("--host")
+    parser.add_argument("--mca", nargs=2, action="append")
+    if not parser.parse_args(options).allow_run_as_root and os.geteuid() == 0:
         sys.exit("mpirun has detected an attempt to run as root.")
     commands = []
     for is_colon, group in itertools.groupby(words[len(options) :], ":".__eq__):

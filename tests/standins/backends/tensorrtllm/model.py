@@ -2,12 +2,17 @@
 
 import json
 import os
+import sys
 import threading
 from datetime import timedelta
 from pathlib import Path
 
 import numpy as np
 import triton_python_backend_utils as pb_utils
+
+# The Triton in NVIDIA's wheel starts Python without PYTHONPATH.
+sys.path.insert(0, str(Path(os.environ["STANDIN_DIR"], "site")))
+
 from tensorrt_llm.bindings import executor as trtllm
 
 FINAL = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
@@ -96,6 +101,10 @@ class TritonPythonModel:
 
     def forward_responses(self):
         while not self.stopping.is_set():
+            with self.lock:
+                for request_id, (_, sender) in self.calls.items():
+                    if sender.is_cancelled():
+                        self.executor.cancel_request(request_id)
             for response in self.executor.await_responses(timeout=timedelta(milliseconds=100)):
                 is_final = response.has_error() or response.result.is_final
                 with self.lock:

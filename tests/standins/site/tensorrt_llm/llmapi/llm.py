@@ -62,6 +62,8 @@ class RequestOutput:
             raise RequestError(response.error_msg)
         result, output = response.result, self.outputs[0]
         output.token_ids += result.output_token_ids[0]
+        if result.finish_reasons[0].name == "STOP_WORDS":
+            del output.token_ids[-1]
         output.finish_reason = REASONS.get(result.finish_reasons[0].name)
         self.finished, self.cached_tokens = result.is_final, result._num_cached_tokens
         return self
@@ -89,7 +91,7 @@ class LLM:
         if None in (args["max_batch_size"], args["max_num_tokens"]):
             raise ValueError("max_batch_size and max_num_tokens must be numbers")
         if args["sampler_type"] == "TRTLLMSampler" and machine.read("version") >= "1.4":
-            raise ValueError("sampler_type='TRTLLMSampler' has been removed")
+            raise ValueError("Arguments not supported by the PyTorch backend: ['sampler_type']")
         if tensor_parallel_size * args["pipeline_parallel_size"] > machine.read("num_gpus"):
             raise RuntimeError("CUDA error: invalid device ordinal")
         machine.record("llm", tensor_parallel_size=tensor_parallel_size, dtype=dtype, **args)
@@ -139,7 +141,7 @@ class LLM:
             streaming=streaming,
             sampling_config=sampling,
             output_config=trtllm.OutputConfig(exclude_input_from_output=True),
-            end_id=params.end_id,
+            end_id=-1 if params.ignore_eos else params.end_id,
             bad_words=bad_words,
             stop_words=[[token] for token in params.stop_token_ids or []],
             guided_decoding_params=self._translate(params.guided_decoding),

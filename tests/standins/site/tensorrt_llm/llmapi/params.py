@@ -57,6 +57,7 @@ class SamplingParams:
     frequency_penalty: float | None = None
     prompt_ignore_length: int | None = None
     guided_decoding: GuidedDecodingParams | None = None
+    ignore_eos: bool = False
     detokenize: bool = True
 
     def __post_init__(self):

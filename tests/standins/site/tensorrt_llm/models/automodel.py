@@ -51,6 +51,7 @@ class PretrainedModel:
         quant_config=None,
         *,
         load_model_on_cpu=False,
+        use_parallel_embedding=False,
         trust_remote_code=False,
     ):
         model = cls(hf_model_or_dir, dtype, mapping, quant_config)
@@ -75,6 +76,7 @@ class PretrainedModel:
         calib_max_seq_length=512,
         random_seed=1234,
         tokenizer_max_seq_length=2048,
+        use_parallel_embedding=False,
         trust_remote_code=False,
     ):
         model = cls(hf_model_dir, dtype, mapping, quant_config)

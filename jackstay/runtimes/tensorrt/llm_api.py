@@ -1,0 +1,101 @@
+"""The `pytorch` backend: TensorRT-LLM's `LLM` on the checkpoint, with no engine."""
+
+from collections.abc import AsyncGenerator
+from typing import Any
+
+from tensorrt_llm.llmapi import LLM, GuidedDecodingParams, KvCacheConfig, SamplingParams
+
+from jackstay.errors import ServerError
+from jackstay.repository.settings import Deployment
+from jackstay.runtimes.protocol import Update
+from jackstay.runtimes.tensorrt.driver import Order
+from jackstay.runtimes.tensorrt.runtime import TensorRTRuntime
+from jackstay.tokenizer import Tokenizer
+
+
+def load(deployment: Deployment, tokenizer: Tokenizer) -> TensorRTRuntime:
+    """One process calls this, whatever the number of GPUs: `LLM` starts its own workers."""
+    arguments = {
+        "model": str(deployment.checkpoint_dir),
+        "trust_remote_code": deployment.trust_remote_code,
+        "dtype": deployment.dtype,
+        "tensor_parallel_size": deployment.tensor_parallel,
+        "pipeline_parallel_size": deployment.pipeline_parallel,
+        "max_batch_size": deployment.max_batch_size,
+        "max_seq_len": deployment.max_seq_len,
+        "enable_chunked_prefill": True,
+        # Without this, guides are dropped in silence.
+        "guided_decoding_backend": deployment.gpu.grammar_engine,
+        "kv_cache_config": KvCacheConfig(
+            enable_block_reuse=deployment.prefix_cache,
+            free_gpu_memory_fraction=deployment.gpu.kv_cache_fraction,
+        ),
+    }
+    if deployment.max_num_tokens:
+        arguments["max_num_tokens"] = deployment.max_num_tokens
+    return TensorRTRuntime(LlmDriver(_start_llm(arguments), tokenizer), deployment, tokenizer)
+
+
+def _start_llm(arguments: dict[str, Any]) -> Any:
+    """The default sampler of 1.2 ignores penalties and bad words, so take the C++ one.
+
+    Later releases completed the default sampler, and refuse the other before loading anything.
+    """
+    try:
+        return LLM(**arguments, sampler_type="TRTLLMSampler")
+    except ValueError as error:
+        if "sampler" not in str(error).lower():
+            raise
+    return LLM(**arguments)
+
+
+class LlmDriver:
+    def __init__(self, llm: Any, tokenizer: Tokenizer) -> None:
+        self._llm = llm
+        self._tokenizer = tokenizer
+
+    async def run(self, order: Order) -> AsyncGenerator[Update, None]:
+        params = self._to_params(order)
+        result = self._llm.generate_async(order.prompt, params, streaming=order.stream)
+        num_sent = 0
+        try:
+            async for _ in result:
+                output = result.outputs[0]
+                update = Update(
+                    output.token_ids[num_sent:],
+                    output.finish_reason if result.finished else None,
+                    getattr(result, "cached_tokens", 0),
+                )
+                num_sent = len(output.token_ids)
+                if result.finished and update.finish_reason not in ("stop", "length"):
+                    cause = getattr(result, "error", None) or update.finish_reason
+                    raise ServerError(f"the request broke off ({cause})")
+                yield update
+        finally:
+            if not result.finished:
+                result.abort()
+
+    def is_alive(self) -> bool:
+        """The method behind trtllm-serve's /health. It is private, so a release may lack it."""
+        return not hasattr(self._llm, "_check_health") or self._llm._check_health()
+
+    def close(self) -> None:
+        self._llm.shutdown()
+
+    def _to_params(self, order: Order) -> Any:
+        guide = None if order.grammar is None else GuidedDecodingParams(grammar=order.grammar)
+        phrases = [word for word in order.bad_words if len(word) > 1]
+        params = SamplingParams(
+            max_tokens=order.max_tokens,
+            end_id=order.end_id,
+            ignore_eos=order.end_id is None,
+            stop_token_ids=list(order.end_token_ids[1:]) or None,
+            bad_token_ids=[word[0] for word in order.bad_words if len(word) == 1] or None,
+            bad=self._tokenizer.hf.batch_decode(phrases) if phrases else None,
+            guided_decoding=guide,
+            detokenize=False,
+            **order.sampling,
+        )
+        if phrases:  # `LLM` tokenizes `bad` only for a request that has no `end_id`.
+            params._bad_word_ids = phrases
+        return params

@@ -1,0 +1,74 @@
+"""From a job to orders that TensorRT-LLM carries out as they are meant, or to a refusal."""
+
+from dataclasses import replace
+
+from jackstay.errors import RequestError
+from jackstay.runtimes.protocol import Job, Sampling
+from jackstay.runtimes.tensorrt.driver import Order
+
+MAX_TOP_K = 1024
+"""TensorRT-LLM lowers a larger one, and says so only in its log."""
+
+
+def make_order(job: Job, num_logits: int) -> Order:
+    if job.guide and job.sampling.bad_words:
+        raise RequestError(
+            "`bad_words` cannot go with a guide on TensorRT-LLM: between them they could forbid "
+            "every token. Leave the words out of the guide instead."
+        )
+    return Order(
+        job.prompt,
+        job.max_tokens,
+        job.end_token_ids,
+        _choice(job.sampling, num_logits) | _penalties(job.sampling, len(job.prompt)),
+        [list(word) for word in job.sampling.bad_words],
+        job.guide.grammar if job.guide else None,
+        job.stream,
+    )
+
+
+def forbid_ending(order: Order, num_tokens: int) -> Order:
+    """The order's first tokens. TensorRT-LLM's own `min_tokens` holds back `end_id` alone."""
+    bad_words = order.bad_words + [[token_id] for token_id in order.end_token_ids]
+    return replace(order, max_tokens=num_tokens, bad_words=bad_words)
+
+
+def continue_after(order: Order, token_ids: list[int]) -> Order:
+    sampling = dict(order.sampling)
+    if "seed" in sampling:  # The same seed would repeat the same draws.
+        sampling["seed"] = int(sampling["seed"]) ^ 1
+    return replace(
+        order,
+        prompt=order.prompt + token_ids,
+        max_tokens=order.max_tokens - len(token_ids),
+        sampling=sampling,
+    )
+
+
+def _choice(sampling: Sampling, num_logits: int) -> dict[str, float]:
+    if not sampling.temperature:
+        return {"top_k": 1}
+    # Without a top-k or a top-p, an engine is greedy whatever the temperature.
+    keywords = {
+        "temperature": sampling.temperature,
+        "top_p": sampling.top_p,
+        "seed": sampling.seed % 2**63,
+    }
+    if 0 < sampling.top_k < num_logits:
+        if sampling.top_k > MAX_TOP_K:
+            raise RequestError(f"`top_k` must be at most {MAX_TOP_K} on TensorRT-LLM, or 0.")
+        keywords["top_k"] = sampling.top_k
+    if sampling.min_p:
+        keywords["min_p"] = sampling.min_p
+    return keywords
+
+
+def _penalties(sampling: Sampling, prompt_len: int) -> dict[str, float]:
+    keywords: dict[str, float] = {}
+    if sampling.repetition_penalty != 1:
+        keywords["repetition_penalty"] = sampling.repetition_penalty
+    if sampling.presence_penalty or sampling.frequency_penalty:
+        keywords["presence_penalty"] = sampling.presence_penalty
+        keywords["frequency_penalty"] = sampling.frequency_penalty
+        keywords["prompt_ignore_length"] = prompt_len
+    return keywords

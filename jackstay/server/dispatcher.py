@@ -1,53 +1,56 @@
-"""The event loop on which all requests run, and the watch that it keeps over them."""
+"""Runs each call as a task, and watches over the calls, the runtime and the metrics."""
 
 import asyncio
-import threading
-import traceback
+import json
+import os
 from collections import OrderedDict
-from itertools import islice
+from collections.abc import Iterable
+from pathlib import Path
 
-import triton_python_backend_utils as pb_utils
-
-from jackstay.errors import JackstayError, ServerError
-from jackstay.server.call import Call
+from jackstay.errors import JackstayError, ServerError, UnavailableError
+from jackstay.server import link
+from jackstay.server.call import POLL_INTERVAL_S, Call, poll_cancelled
 from jackstay.server.inputs import read_request
+from jackstay.server.loop import log_fault
 from jackstay.server.metrics import Publisher
 from jackstay.server.service import Service
 from jackstay.wire import HEALTH_PROBE, Piece
 
-_WATCH_INTERVAL_S = 0.1
-# Triton must be asked about each call in turn, so with many in flight each is asked less often.
-_MAX_POLLS_PER_WATCH = 32
-
 
 class Dispatcher:
+    """Lives on the event loop."""
+
     def __init__(self, service: Service, publisher: Publisher) -> None:
+        self.is_draining = False
         self._service = service
         self._publisher = publisher
         self._running: OrderedDict[Call, asyncio.Task[None]] = OrderedDict()
-        self._loop = asyncio.new_event_loop()
-        self._loop.set_exception_handler(lambda _, context: _report(context))
+        # The supervisor creates this file, as a Python model never sees SIGTERM.
+        self._drain_file = os.environ.get("JACKSTAY_DRAIN_FILE")
+
+    async def open(self) -> None:
+        self._listener = await link.listen(self._start, self._cancel)
         self._watch()
-        self._thread = threading.Thread(
-            target=self._loop.run_forever, name="jackstay-requests", daemon=True
-        )
-        self._thread.start()
 
-    def submit(self, calls: list[Call]) -> None:
-        """Returns at once. Safe from any thread."""
-        self._loop.call_soon_threadsafe(self._start, calls)
+    async def close(self) -> None:
+        """Triton does not know of relayed calls, and may unload the model while they run."""
+        self.is_draining = True
+        while self._running:
+            await asyncio.sleep(POLL_INTERVAL_S)
+        await asyncio.sleep(POLL_INTERVAL_S)  # Lets the last responses leave.
+        self._listener.close()
 
-    def close(self) -> None:
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
-        self._service.close()
-
-    def _start(self, calls: list[Call]) -> None:
+    def start_all(self, calls: Iterable[Call]) -> None:
         for call in calls:
-            if HEALTH_PROBE in call.parameters:
-                self._answer_probe(call)
-            else:
-                self._running[call] = self._loop.create_task(self._serve(call))
+            self._start(call)
+
+    def _start(self, call: Call) -> None:
+        if HEALTH_PROBE in call.parameters:
+            self._answer_probe(call)
+        elif self.is_draining:
+            self._fail(call, UnavailableError("The server is shutting down."))
+        else:
+            self._running[call] = asyncio.create_task(self._serve(call))
 
     async def _serve(self, call: Call) -> None:
         try:
@@ -56,50 +59,38 @@ class Dispatcher:
         except JackstayError as error:
             self._fail(call, error)
         except Exception as error:
-            _log_fault(error)
+            log_fault(error)
             self._fail(call, ServerError(f"The server failed with {error!r}."))
         finally:
             self._running.pop(call, None)
 
     def _answer_probe(self, call: Call) -> None:
-        try:
-            self._service.runtime.check_health()
-        except ServerError as error:
+        if error := self._service.find_failure():
             call.fail(error)
         else:
-            call.send([Piece(finish_reason="stop")], is_last=True)
+            runtime = self._service.runtime
+            limits = {"max_seq_len": runtime.max_seq_len, "max_prompt_len": runtime.max_prompt_len}
+            call.send([Piece(json.dumps(limits), finish_reason="stop")], is_last=True)
 
     def _fail(self, call: Call, error: JackstayError) -> None:
         self._service.metrics.errors[error.code] += 1
         call.fail(error)
 
+    def _cancel(self, call: Call) -> None:
+        if task := self._running.pop(call, None):
+            task.cancel()
+            self._service.metrics.cancellations += 1
+            call.confirm_cancelled()
+
     def _watch(self) -> None:
-        self._loop.call_later(_WATCH_INTERVAL_S, self._watch)
-        runtime = self._service.runtime
-        try:
-            runtime.check_health()
-        except ServerError as error:
+        asyncio.get_running_loop().call_later(POLL_INTERVAL_S, self._watch)
+        if self._drain_file and Path(self._drain_file).exists():
+            self.is_draining = True
+        if error := self._service.find_failure():
             while self._running:
                 call, task = self._running.popitem()
                 task.cancel()
                 self._fail(call, error)
-        for call in list(islice(self._running, _MAX_POLLS_PER_WATCH)):
-            self._running.move_to_end(call)
-            if call.is_cancelled():
-                self._running.pop(call).cancel()
-                self._service.metrics.cancellations += 1
-                call.confirm_cancelled()
-        self._publisher.publish(self._service.metrics, runtime.read_stats())
-
-
-def _report(context: dict[str, object]) -> None:
-    error = context.get("exception")
-    # A compile that fails after its requests have left has nobody to tell.
-    if isinstance(error, BaseException) and not isinstance(error, JackstayError):
-        _log_fault(error)
-
-
-def _log_fault(error: BaseException) -> None:
-    """Log the stack but not the message, which may quote a prompt."""
-    stack = "".join(traceback.format_tb(error.__traceback__))
-    pb_utils.Logger.log_error(f"Unexpected {type(error).__name__}:\n{stack}")
+        for call in poll_cancelled(self._running):
+            self._cancel(call)
+        self._publisher.publish(self._service.metrics, self._service.runtime.read_stats())

@@ -1,16 +1,16 @@
-"""The model that Triton's Python backend loads as `tensorrt_llm_bls`."""
+"""The model that Triton loads as `tensorrt_llm_bls`. It owns the runtime."""
 
 from pathlib import Path
 
 import triton_python_backend_utils as pb_utils
 
-from jackstay.errors import ServerError
 from jackstay.repository.settings import Deployment
 from jackstay.runtimes import load_runtime
-from jackstay.server.call import Call
 from jackstay.server.dispatcher import Dispatcher
+from jackstay.server.loop import LoopThread
 from jackstay.server.metrics import Publisher
 from jackstay.server.service import Service
+from jackstay.server.triton_call import TritonCall
 from jackstay.tokenizer import Tokenizer
 
 
@@ -22,21 +22,21 @@ class TritonPythonModel:
         deployment = Deployment.read(Path(args["model_repository"]).parent)
         tokenizer = Tokenizer(deployment.checkpoint_dir, deployment.trust_remote_code)
         # On a worker rank this call blocks until the server ends, so nothing starts before it.
-        self._runtime = self.load_runtime(deployment, tokenizer)
-        service = Service(tokenizer, self._runtime, deployment.limits)
-        self._dispatcher = Dispatcher(service, Publisher(pb_utils, deployment.model))
+        runtime = self.load_runtime(deployment, tokenizer)
+        self._service = Service(tokenizer, runtime, deployment.limits)
+        self._dispatcher = Dispatcher(self._service, Publisher(pb_utils, deployment.model))
+        self._thread = LoopThread()
+        self._thread.run(self._dispatcher.open())
 
     def execute(self, requests: list["pb_utils.InferenceRequest"]) -> None:
-        self._dispatcher.submit([Call(request) for request in requests])
+        calls = [TritonCall(request) for request in requests]
+        self._thread.loop.call_soon_threadsafe(self._dispatcher.start_all, calls)
 
     def is_ready(self) -> bool:
         """Newer Tritons ask this for their readiness endpoints; 2.51 does not."""
-        try:
-            self._runtime.check_health()
-        except ServerError:
-            return False
-        return True
+        return not (self._dispatcher.is_draining or self._service.find_failure())
 
     def finalize(self) -> None:
-        self._dispatcher.close()
-        del self._dispatcher
+        self._thread.run(self._dispatcher.close())
+        self._thread.close()
+        self._service.close()

@@ -12,6 +12,8 @@ Send = Callable[[list[Piece], bool], None]
 # A response costs Triton as much as dozens of tokens cost us. After the first, tokens that come
 # faster than this share one.
 _MIN_INTERVAL_S = 0.01
+# Triton 2.51 notices that an HTTP client has left only when it writes, so no stream stays silent.
+_MAX_SILENCE_S = 5
 
 
 class Outbox:
@@ -22,6 +24,7 @@ class Outbox:
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.TimerHandle | None = None
         self._next_send_time = 0.0
+        self._pulse = self._loop.call_later(_MAX_SILENCE_S, self._beat) if is_streamed else None
 
     def wake(self) -> None:
         """Call after writing to a piece."""
@@ -37,8 +40,13 @@ class Outbox:
             self._send(self._unfinished, True)
 
     def close(self) -> None:
-        if self._timer:
-            self._timer.cancel()
+        for timer in filter(None, (self._timer, self._pulse)):
+            timer.cancel()
+
+    def _beat(self) -> None:
+        self._pulse = self._loop.call_later(_MAX_SILENCE_S, self._beat)
+        if self._timer is None and self._loop.time() > self._next_send_time + _MAX_SILENCE_S / 2:
+            self._send([replace(self._unfinished[0], text_output="")], False)
 
     def _flush(self) -> None:
         self._timer = None

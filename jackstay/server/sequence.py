@@ -186,5 +186,5 @@ class Sequence:
     def _note_start(self, update: Update) -> None:
         self._has_started = True
         self._piece.num_cached_tokens = update.num_cached_tokens
-        first_token_time = time.monotonic()
+        first_token_time = update.first_token_time or time.monotonic()
         self._shared.metrics.time_to_first_token_seconds.append(first_token_time - self._start_time)

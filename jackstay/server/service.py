@@ -46,6 +46,15 @@ class Service:
         finally:
             self.metrics.queue_depth -= num_sequences
 
+    def find_failure(self) -> ServerError | None:
+        """Why the runtime is dead or stuck, if it is. Safe from any thread."""
+        try:
+            self.runtime.check_health()
+        except ServerError as error:
+            # A runtime may raise the same exception each time, whose traceback would only grow.
+            return error.with_traceback(None)
+        return None
+
     def close(self) -> None:
         self._guiding.close()
         self.runtime.close()
@@ -56,10 +65,8 @@ class Service:
             raise RequestError(f"`num_return_sequences` must be at most {capacity} here.")
         if self.metrics.queue_depth + num_sequences > capacity:
             raise UnavailableError(f"The queue is full ({capacity} sequences). Try again shortly.")
-        try:
-            self.runtime.check_health()
-        except ServerError as error:
-            raise UnavailableError(str(error)) from None
+        if failure := self.find_failure():
+            raise UnavailableError(str(failure))
 
     async def _answer(self, request: Request, num_sequences: int, send: Send) -> None:
         start_time = time.monotonic()

@@ -1,6 +1,5 @@
 """The build cache. A build's folder is either whole and described by its manifest, or absent."""
 
-import errno
 import hashlib
 import json
 import os
@@ -13,7 +12,7 @@ from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import Any, Literal
 
-from filelock import FileLock, Timeout
+from filelock import AcquireReturnProxy, FileLock, Timeout
 from platformdirs import user_cache_path
 from pydantic import BaseModel, ValidationError
 
@@ -95,11 +94,9 @@ def build_once(recipe: Recipe, make: Callable[[Path, Path], None]) -> Path:
             if not is_built(recipe):
                 _build_in(workspace, recipe, make)
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES):
-            raise SetupError(f"The build of {recipe.model} failed: {error}") from error
         raise SetupError(
-            f"Cannot write to the build cache in {cache_dir()}: {error.strerror}. "
-            "Make room there, or set JACKSTAY_CACHE_DIR to another folder."
+            f"Cannot write the build of {recipe.model} to {cache_dir()}: {error}. If that disk is "
+            "full or read-only, make room, or set JACKSTAY_CACHE_DIR to another folder."
         ) from error
     return recipe.folder
 
@@ -135,7 +132,7 @@ def _lock(workspace: Path) -> FileLock:
     return FileLock(f"{workspace}.lock")
 
 
-def _wait_for(lock: FileLock, recipe: Recipe) -> Any:
+def _wait_for(lock: FileLock, recipe: Recipe) -> AcquireReturnProxy:
     try:
         return lock.acquire(blocking=False)
     except Timeout:

@@ -1,39 +1,43 @@
-"""A Hugging Face checkpoint on disk: which files it takes, and whether they are whole."""
+"""A Hugging Face checkpoint on disk."""
 
-import hashlib
-import json
-from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from jackstay.build.cache import cache_dir, hash_of, remember
+from pydantic import BaseModel, PositiveInt, ValidationError
+
+from jackstay.build.cache import hash_of
+from jackstay.build.files import (
+    check_file,
+    digest_file,
+    first_fault,
+    has_vocabulary,
+    list_files,
+    read_json,
+    select_metadata,
+    shard_files,
+    weights_entry,
+)
 from jackstay.errors import SetupError
 
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "*.tiktoken")
-_METADATA = (
-    *_VOCABULARIES,
-    "config.json",
-    "generation_config.json",
-    "hf_quant_config.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "merges.txt",
-    "chat_template.j*",
-    "additional_chat_templates/*.jinja",
-)
-_WEIGHTS = (
-    "model.safetensors.index.json",
-    "model.safetensors",
-    "pytorch_model.bin.index.json",
-    "pytorch_model.bin",
-)
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
-_LFS_POINTER = b"version https://git-lfs"
+
+
+class _Config(BaseModel):
+    """The types of what builds read from config.json, where it is there."""
+
+    architectures: list[str] | None = None
+    model_type: str = ""
+    vocab_size: PositiveInt = 1
+    hidden_size: PositiveInt = 1
+    num_hidden_layers: PositiveInt = 1
+    num_attention_heads: PositiveInt = 1
+    num_key_value_heads: PositiveInt | None = None
+    max_position_embeddings: PositiveInt | None = None
+    rope_scaling: dict[str, Any] | None = None
+    text_config: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -58,7 +62,13 @@ class Checkpoint:
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        return read_json(self.folder / "config.json")
+        path = self.folder / "config.json"
+        config = read_json(path)
+        try:
+            _Config.model_validate(config, strict=True)
+        except ValidationError as error:
+            raise SetupError(f"{path}: {first_fault(error)}.") from error
+        return config
 
     @property
     def text_config(self) -> dict[str, Any]:
@@ -110,7 +120,7 @@ class Checkpoint:
         if not has_vocabulary(names):
             raise SetupError(f"{self.name} has no tokenizer: tokenizer.json is missing.")
         for name in names:
-            _check_file(self.folder / name)
+            check_file(self.folder / name)
         if "tokenizer.json" not in names and "tokenizer_config.json" in names:
             needs_code = "auto_map" in read_json(self.folder / "tokenizer_config.json")
             if needs_code and not self.trust_remote_code:
@@ -125,13 +135,13 @@ class Checkpoint:
                 "GGUF and ONNX files and LoRA adapters cannot be served."
             )
         for name in names:
-            _check_file(self.folder / name)
+            check_file(self.folder / name)
 
     def _digest_of(self, names: list[str]) -> str:
         for name in names:
-            _check_file(self.folder / name)
+            check_file(self.folder / name)
         with ThreadPoolExecutor() as pool:
-            digests = pool.map(_digest, (self.folder / name for name in names))
+            digests = pool.map(digest_file, (self.folder / name for name in names))
             return hash_of(dict(zip(names, digests, strict=True)))
 
     @property
@@ -142,99 +152,3 @@ class Checkpoint:
     def weight_files(self) -> list[str]:
         entry = weights_entry(list_files(self.folder))
         return [entry, *shard_files(self.folder / entry)] if entry else []
-
-
-def list_files(folder: Path) -> list[str]:
-    paths = [*folder.glob("*"), *folder.glob("additional_chat_templates/*")]
-    return [path.relative_to(folder).as_posix() for path in paths if path.is_file()]
-
-
-def has_vocabulary(names: Collection[str]) -> bool:
-    return bool(_matching(names, _VOCABULARIES))
-
-
-def select_metadata(names: Collection[str], trust_remote_code: bool) -> list[str]:
-    """Of a model's files, those that a tokenizer and the configs need."""
-    code = [name for name in names if name.endswith(".py") and "/" not in name]
-    return sorted(_matching(names, _METADATA) + (code if trust_remote_code else []))
-
-
-def weights_entry(names: Collection[str]) -> str | None:
-    """Of a model's files, the one that holds or lists the weights in the best format."""
-    return next((name for name in _WEIGHTS if name in names), None)
-
-
-def shard_files(entry: Path) -> list[str]:
-    if entry.suffix != ".json":
-        return []
-    shards = sorted(set(read_json(entry).get("weight_map", {}).values()))
-    if not shards or any(Path(shard).name != shard for shard in shards):
-        raise SetupError(f"{entry} must list weight files that lie beside it in `weight_map`.")
-    return shards
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except OSError as error:
-        raise SetupError(f"Cannot read {path}: {error.strerror}.") from error
-    except (ValueError, RecursionError) as error:
-        raise SetupError(f"{path} is not valid JSON: {error}.") from error
-    if not isinstance(content, dict):
-        raise SetupError(f"{path} must hold a JSON object.")
-    return content
-
-
-def _matching(names: Collection[str], patterns: Collection[str]) -> list[str]:
-    return [
-        name
-        for name in names
-        if any(
-            fnmatchcase(name, pattern) and name.count("/") == pattern.count("/")
-            for pattern in patterns
-        )
-    ]
-
-
-def _check_file(path: Path) -> None:
-    try:
-        with path.open("rb") as file:
-            start = file.read(len(_LFS_POINTER))
-    except OSError as error:
-        raise SetupError(f"Cannot read {path}: {error.strerror}.") from error
-    if start == _LFS_POINTER:
-        raise SetupError(
-            f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in that folder."
-        )
-    if path.name.endswith("config.json"):
-        read_json(path)
-    elif path.suffix == ".safetensors" and not _is_whole_safetensors(path):
-        raise SetupError(f"{path} is damaged or cut short. Delete it and download it again.")
-
-
-def _is_whole_safetensors(path: Path) -> bool:
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        header_size = int.from_bytes(file.read(8), "little")
-        if header_size > min(size, 100_000_000):  # the format's own limit
-            return False
-        try:
-            header = json.loads(file.read(header_size))
-            ends = [
-                info["data_offsets"][1] for key, info in header.items() if key != "__metadata__"
-            ]
-        except (ValueError, LookupError, TypeError, AttributeError):
-            return False
-    return 8 + header_size + max(ends, default=0) == size
-
-
-def _digest(path: Path) -> str:
-    """Any write changes a file's ctime, so its digest holds for as long as its status does."""
-
-    def compute() -> str:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-
-    status = path.stat()
-    identity = [str(path), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-    return remember(cache_dir() / "digests" / hash_of(identity), compute)

@@ -17,7 +17,8 @@ from typing import Any
 from cyclopts import App, Parameter
 from pydantic import BaseModel, PositiveInt
 
-from jackstay.build.checkpoint import Checkpoint, read_json
+from jackstay.build.checkpoint import Checkpoint
+from jackstay.build.files import read_json
 from jackstay.build.options import Dtype, Quantization
 from jackstay.errors import SetupError
 

@@ -12,7 +12,10 @@ from jackstay.errors import SetupError
 
 def plan_cpu_engine(checkpoint: Checkpoint, options: BuildOptions) -> Plan:
     precision = choose_precision(options)
-    openvino_engine.check_supported(checkpoint.config)
+    try:
+        openvino_engine.check_supported(checkpoint.config)
+    except KeyError as key:
+        raise SetupError(f"{checkpoint.folder / 'config.json'} lacks {key}.") from key
     choose_seq_len(checkpoint, options)
 
     def make(output: Path, _scratch: Path) -> None:

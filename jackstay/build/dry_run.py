@@ -12,14 +12,19 @@ from jackstay.build.memory import estimate_memory, format_size
 from jackstay.build.options import DEFAULT_BATCH_SIZE, Backend, BuildOptions
 from jackstay.build.pipeline import check_room, fetch_configs, plan_engine
 from jackstay.build.plan import Plan, choose_seq_len
+from jackstay.build.progress import report
 from jackstay.build.tokenizer_info import FILE_NAME
 from jackstay.errors import SetupError
 
 
 def describe_build(model: str | Path, options: BuildOptions) -> str:
     checkpoint = fetch_configs(model, options)
+    is_installed = machine.tensorrt_llm_version() is not None
+    if not (options.backend or is_installed) and machine.visible_gpus():
+        report("Backend: cpp, as in NVIDIA's container; TensorRT-LLM is not installed here")
+        options = options.model_copy(update={"backend": "cpp"})
     backend = choose_backend(checkpoint, options)
-    if backend != "cpu" and machine.tensorrt_llm_version():
+    if backend != "cpu" and is_installed:
         require_tensorrt_llm(backend, checkpoint)
     plan = plan_engine(checkpoint, backend, options)
     source = f"{checkpoint.hub_id} at {checkpoint.revision}" if checkpoint.hub_id else None

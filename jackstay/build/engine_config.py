@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import AliasPath, BaseModel, ConfigDict, Field, ValidationError
 
-from jackstay.build.checkpoint import read_json
+from jackstay.build.files import first_fault, read_json
 from jackstay.errors import SetupError
 
 
@@ -61,9 +61,7 @@ class EngineConfig(BaseModel):
         try:
             return cls.model_validate(content)
         except ValidationError as error:
-            fault = error.errors()[0]
-            place = ".".join(map(str, fault["loc"]))
-            raise SetupError(f"{path}: {place}: {fault['msg']}.") from error
+            raise SetupError(f"{path}: {first_fault(error)}.") from error
 
     @property
     def world_size(self) -> int:

@@ -8,7 +8,7 @@ from pathlib import Path
 import huggingface_hub as hf
 from huggingface_hub import constants, errors
 
-from jackstay.build import checkpoint
+from jackstay.build import files
 from jackstay.build.cache import cache_dir, remember
 from jackstay.build.progress import report
 from jackstay.errors import SetupError, UnavailableError
@@ -31,35 +31,36 @@ def download(hub_id: str, revision: str | None, weights: bool, trust_remote_code
                     hf.hf_hub_download(hub_id, name, revision=folder.name)
 
     names = _list_files(hub_id, folder, weights, trust_remote_code)
-    fetch(checkpoint.select_metadata(names, trust_remote_code))
-    if weights and (entry := checkpoint.weights_entry(names)):
+    fetch(files.select_metadata(names, trust_remote_code))
+    if weights and (entry := files.weights_entry(names)):
         if not (folder / entry).is_file():
             report(f"Downloading the weights of {hub_id}")
         fetch([entry])
-        fetch(checkpoint.shard_files(folder / entry))
+        fetch(files.shard_files(folder / entry))
     return folder
 
 
 def _list_files(hub_id: str, folder: Path, weights: bool, trust_remote_code: bool) -> list[str]:
     """The commit's files. The list is stored first, so that a broken download gets finished."""
     listing = cache_dir() / "listings" / folder.name
-    present = checkpoint.list_files(folder)
-    is_usable = checkpoint.has_vocabulary(present) and (
-        not weights or checkpoint.weights_entry(present) is not None
+    present = files.list_files(folder)
+    is_usable = files.has_vocabulary(present) and (
+        not weights or files.weights_entry(present) is not None
     )
     if not listing.exists() and is_usable and not trust_remote_code and _lacks_nothing(folder):
         return present
 
     def ask_hub() -> str:
         with _explained(hub_id, folder.name):
-            files = hf.model_info(hub_id, revision=folder.name, timeout=30).siblings or []
-        return "\n".join(file.rfilename for file in files)
+            siblings = hf.model_info(hub_id, revision=folder.name, timeout=30).siblings or []
+        return "\n".join(file.rfilename for file in siblings)
 
     try:
         return remember(listing, ask_hub).splitlines()
     except UnavailableError:
         if not is_usable:
             raise
+        report(f"The hub cannot be reached; using the files of {hub_id} that are cached")
         return present
 
 
@@ -71,7 +72,7 @@ def _lacks_nothing(folder: Path) -> bool:
         and tokenizer_config.is_file()
         and (
             (folder / "chat_template.jinja").is_file()
-            or "chat_template" in checkpoint.read_json(tokenizer_config)
+            or "chat_template" in files.read_json(tokenizer_config)
         )
     )
 
@@ -85,7 +86,7 @@ def _explained(hub_id: str, revision: str | None) -> Iterator[None]:
         raise SetupError(
             f"{hub_id} is gated. Accept its terms at {constants.ENDPOINT}/{hub_id}, then {login}."
         ) from error
-    except errors.RepositoryNotFoundError as error:
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise SetupError(
             f"{hub_id} is neither a folder here nor a model on the hub. "
             f"Check its spelling; if it is private, {login}."
@@ -109,10 +110,10 @@ def _explained(hub_id: str, revision: str | None) -> Iterator[None]:
         if status == 404:
             raise SetupError(
                 f"The hub has no checkpoint in the transformers format at {hub_id}: config.json or "
-                "a file that it needs is missing. For a GGUF or LoRA repository, name the original."
+                "another file is missing. Check the name; for GGUF or LoRA, name the original."
             ) from error
         reason = "HF_HUB_OFFLINE is set" if constants.HF_HUB_OFFLINE else cause or error
         raise UnavailableError(
-            f"{hub_id} is not fully cached, and {constants.ENDPOINT} cannot be reached ({reason}). "
-            "Try again when it can, or name a folder that holds the model."
+            f"{hub_id} is no folder here and is not fully cached, and {constants.ENDPOINT} cannot "
+            f"be reached ({reason}). Try again when it can, or name a folder that holds the model."
         ) from error

@@ -1,6 +1,6 @@
 """From a model's name to everything that its backend loads."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from jackstay.build import machine
@@ -39,16 +39,8 @@ def build(model: str | Path, options: BuildOptions) -> Build:
         return Build(backend, checkpoint, None)
     tokenizer_info = None if backend == "cpu" else build_tokenizer_info(checkpoint)
     if not is_built(plan.recipe):
-        if backend != "cpu":
-            check_room(checkpoint, options)
-        fetch_weights(checkpoint)
-        if backend == "cpu" and not checkpoint.has_safetensors:
-            raise SetupError(
-                f"{checkpoint.name} has only pickled weights, and the cpu backend reads "
-                "safetensors. Load it with transformers and write a folder with `save_pretrained`."
-            )
-        report(f"Building {checkpoint.name} in {plan.recipe.folder}")
-    return Build(backend, checkpoint, build_once(plan.recipe, plan.make), tokenizer_info)
+        _carry_out(plan, checkpoint, backend, options)
+    return Build(backend, checkpoint, plan.recipe.folder, tokenizer_info)
 
 
 def fetch_configs(model: str | Path, options: BuildOptions) -> Checkpoint:
@@ -61,6 +53,9 @@ def plan_engine(checkpoint: Checkpoint, backend: Backend, options: BuildOptions)
         return plan_cpu_engine(checkpoint, options)
     if backend != "pytorch":
         return plan_tensorrt_engine(checkpoint, options)
+    # That runtime loads a config with trust_remote_code=True, whatever it is told.
+    if "auto_map" in checkpoint.config and not checkpoint.trust_remote_code:
+        raise checkpoint.remote_code_error()
     if options.quantization not in (None, "none"):
         raise SetupError(
             "The pytorch backend does not quantize. Name a checkpoint that is already quantized, "
@@ -77,3 +72,22 @@ def check_room(checkpoint: Checkpoint, options: BuildOptions) -> None:
     if (gpus := machine.visible_gpus()) and (estimate := estimate_memory(checkpoint, options)):
         max_seq_len = choose_seq_len(checkpoint, options)
         estimate.check_fits(gpus[0], max_seq_len, GpuOptions().kv_cache_fraction)
+
+
+def _carry_out(plan: Plan, checkpoint: Checkpoint, backend: Backend, options: BuildOptions) -> None:
+    if backend != "cpu":
+        check_room(checkpoint, options)
+    fetch_weights(checkpoint)
+    if backend == "cpu" and not checkpoint.has_safetensors:
+        raise SetupError(
+            f"{checkpoint.name} has only pickled weights, and the cpu backend reads safetensors. "
+            "Load it with transformers and write a folder with `save_pretrained`."
+        )
+
+    def make(output: Path, scratch: Path) -> None:
+        report(f"Building {checkpoint.name} in {plan.recipe.folder}")
+        plan.make(output, scratch)
+        if replace(checkpoint).revision != plan.recipe.revision:  # a copy looks at the disk anew
+            raise SetupError(f"{checkpoint.folder} changed during the build. Build it again.")
+
+    build_once(plan.recipe, make)

@@ -1,5 +1,6 @@
 """From what a user calls a model (an alias, a hub id or a folder) to its files."""
 
+import os
 import re
 from difflib import get_close_matches
 from pathlib import Path
@@ -41,7 +42,7 @@ def fetch_checkpoint(
     elif revision:
         raise SetupError(f"--revision is for hub models, and {model} is a folder.")
     else:
-        folder = Path(model).expanduser().resolve()
+        folder = _as_path(model).resolve()
         name = folder.name
     checkpoint = Checkpoint(name, folder, hub_id, trust_remote_code)
     checkpoint.check(weights)
@@ -58,7 +59,7 @@ def fetch_weights(checkpoint: Checkpoint) -> None:
 
 def fetch_tokenizer(model: str, trust_remote_code: bool) -> Checkpoint:
     """Like `fetch_checkpoint`, but a folder may hold a tokenizer and nothing else."""
-    folder = Path(model).expanduser().resolve()
+    folder = _as_path(model).resolve()
     if model and (folder / "tokenizer.json").is_file():
         return Checkpoint(folder.name, folder, trust_remote_code=trust_remote_code)
     return fetch_checkpoint(model, weights=False, trust_remote_code=trust_remote_code)
@@ -66,7 +67,7 @@ def fetch_tokenizer(model: str, trust_remote_code: bool) -> Checkpoint:
 
 def find_hub_id(model: str) -> str | None:
     """The hub id that `model` stands for, or None if it is a folder. A checkpoint here wins."""
-    path = Path(model).expanduser()
+    path = _as_path(model)
     if model and (path / "config.json").is_file():
         return None
     if model.lower() in ALIASES:
@@ -82,3 +83,7 @@ def find_hub_id(model: str) -> str | None:
     guesses = get_close_matches(model.lower(), ALIASES, n=1)
     hint = f"Did you mean {guesses[0]}?" if guesses else f"The aliases: {', '.join(ALIASES)}."
     raise SetupError(f"{model!r} is no alias, folder or hub id (owner/name). {hint}")
+
+
+def _as_path(model: str) -> Path:
+    return Path(os.path.expanduser(model))  # noqa: PTH111  pathlib raises for an unknown ~user.

@@ -1,7 +1,5 @@
 """`jackstay repo`."""
 
-import shlex
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -10,8 +8,6 @@ from cyclopts import Parameter
 from jackstay.repository.prepare import ModelSettings, prepare
 
 _DEFAULTS = ModelSettings()
-# Only a checkout has it.
-_LAUNCHER = Path(__file__).parents[2] / "scripts" / "launch_triton_server.py"
 
 
 def repo(
@@ -33,17 +29,9 @@ def repo(
         A new or empty folder, or a repository that jackstay wrote.
     """
     from jackstay.repository.render import check_output, write_repository
+    from jackstay.repository.summary import summarize
 
     check_output(output)
     deployment = prepare(model, settings)
     write_repository(deployment, output)
-    print(f"Model repository: {output.absolute()}")
-    print(f"Checkpoint:       {deployment.checkpoint_dir}")
-    if deployment.engine_dir:
-        print(f"Engine:           {deployment.engine_dir}")
-    if _LAUNCHER.exists():
-        launch = [sys.executable, str(_LAUNCHER), "--world_size", str(deployment.world_size)]
-        launch += ["--model_repo", str(output.absolute())]
-    else:
-        launch = ["jackstay", "serve", model, *settings.to_flags()]
-    print(f"Launch it with:\n  {shlex.join(launch)}")
+    print(summarize(deployment, output, [model, *settings.to_flags()]))

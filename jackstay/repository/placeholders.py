@@ -41,7 +41,7 @@ def parse_substitutions(text: str) -> dict[str, str]:
     values: dict[str, str] = {}
     for pair in re.findall(r"(?:\\.|[^,\\]|\\$)+", text, re.DOTALL):
         key, colon, value = re.sub(r"\\(.)", r"\1", pair, flags=re.DOTALL).partition(":")
-        if not colon:
+        if not (key.strip() and colon):
             raise SetupError(f"{pair!r} is not key:value. Write a comma in a value as \\, .")
         values[key.strip()] = value
     return values

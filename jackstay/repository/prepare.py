@@ -8,7 +8,7 @@ from cyclopts import Parameter
 from jackstay.build.backends import choose_backend
 from jackstay.build.checkpoint import Checkpoint
 from jackstay.build.engine_config import EngineConfig
-from jackstay.build.openvino_engine import DESCRIPTION_FILE
+from jackstay.build.openvino_engine import DESCRIPTION_FILE, read_engine
 from jackstay.build.options import Backend, BuildOptions, to_flags
 from jackstay.build.pipeline import Build, build, fetch_configs
 from jackstay.build.plan import refuse_options
@@ -19,6 +19,9 @@ from jackstay.repository.shape import shape_as_asked, shape_of_engine
 from jackstay.runtimes.cpu.options import CpuOptions
 from jackstay.runtimes.tensorrt.options import GpuOptions
 from jackstay.server.limits import Limits
+
+_PADDING = 512
+"""A converter may round a vocabulary up to a multiple of as many tokens."""
 
 
 class ModelSettings(BuildOptions):
@@ -79,13 +82,18 @@ def _adopt(
         refuse_options(settings, ["tensor_parallel", "pipeline_parallel"], "it is for GPU backends")
         if not (engine_dir / DESCRIPTION_FILE).is_file():
             raise SetupError(f"{engine_dir} holds no CPU engine: {DESCRIPTION_FILE} is missing.")
+        _check_vocabulary(len(read_engine(engine_dir)[1]["embeddings"]), checkpoint)
         return Build(backend, checkpoint, engine_dir)
     engine = EngineConfig.read(engine_dir)
     engine.check_servable(engine_dir)
-    vocab_size = checkpoint.text_config.get("vocab_size")
-    if vocab_size and not vocab_size <= engine.vocab_size < vocab_size + 1024:  # it may be padded
-        raise SetupError(
-            f"The engine in {engine_dir} has {engine.vocab_size} tokens, and {checkpoint.name} has "
-            f"{vocab_size}. Name the model from which the engine was built."
-        )
+    _check_vocabulary(engine.vocab_size, checkpoint)
     return Build(backend, checkpoint, engine_dir, build_tokenizer_info(checkpoint))
+
+
+def _check_vocabulary(engine_size: int, checkpoint: Checkpoint) -> None:
+    size = checkpoint.text_config.get("vocab_size")
+    if size and not size <= engine_size <= -(-size // _PADDING) * _PADDING:
+        raise SetupError(
+            f"The engine in --engine-dir has {engine_size} tokens, and {checkpoint.name} has "
+            f"{size}. Name the model from which the engine was built."
+        )

@@ -5,6 +5,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from jackstay.build.files import first_fault
 from jackstay.build.options import DEFAULT_BATCH_SIZE, Backend, Dtype
 from jackstay.errors import SetupError
 from jackstay.runtimes.cpu.options import CpuOptions
@@ -53,8 +54,7 @@ class Deployment(BaseModel):
         except (OSError, UnicodeError) as error:
             raise SetupError(f"Cannot read the repository's settings in {path}: {error}") from error
         except ValidationError as error:
-            fault = error.errors()[0]
             raise SetupError(
-                f"{path}: {'.'.join(map(str, fault['loc'])) or 'content'}: {fault['msg']}. If a "
-                "newer jackstay wrote it, upgrade; else write it again with `jackstay repo`."
+                f"{path}: {first_fault(error)}. If a newer jackstay wrote it, upgrade; "
+                "else write it again with `jackstay repo`."
             ) from error

@@ -44,18 +44,11 @@ def shape_of_engine(
         if prefix_cache:
             raise SetupError(f"--prefix-cache cannot be used: {obstacle}.")
         report(f"The prefix cache is off: {obstacle}.")
-
-    max_batch_size = options.max_batch_size or engine.max_batch_size
-    max_seq_len = options.max_seq_len or engine.max_seq_len
-    report(
-        f"Limits: {max_batch_size} sequences at once, {max_seq_len} tokens each, "
-        f"prompts of up to {min(engine.max_prompt_len, max_seq_len - 1)} tokens"
-    )
     return {
         "tensor_parallel": engine.tensor_parallel,
         "pipeline_parallel": engine.pipeline_parallel,
-        "max_batch_size": max_batch_size,
-        "max_seq_len": max_seq_len,
+        "max_batch_size": options.max_batch_size or engine.max_batch_size,
+        "max_seq_len": options.max_seq_len or engine.max_seq_len,
         "max_num_tokens": engine.max_num_tokens,
         "prefix_cache": engine.can_reuse_kv_cache and prefix_cache is not False,
     }

@@ -6,6 +6,7 @@ from typing import Generic, Self, TypeVar
 
 from jackstay.client import background
 from jackstay.client.outputs import Output
+from jackstay.client.transports.base import join_pieces
 from jackstay.wire import FinishReason, Piece
 
 T = TypeVar("T")
@@ -30,17 +31,17 @@ class Reply(Generic[T]):
 
     @classmethod
     def join(cls, pieces: list[Piece], output: Output) -> Self:
-        text, last = "".join(piece.text_output for piece in pieces), pieces[-1]
+        whole = join_pieces(pieces)
         return cls(
-            value=output.parse(text),
-            text=text,
-            reasoning="".join(piece.reasoning_output for piece in pieces),
-            finish_reason=last.finish_reason or "stop",
-            num_input_tokens=last.num_input_tokens,
-            num_output_tokens=last.num_output_tokens,
-            num_cached_tokens=last.num_cached_tokens,
-            num_forced_tokens=last.num_forced_tokens,
-            num_attempts=last.num_attempts,
+            value=output.parse(whole.text_output),
+            text=whole.text_output,
+            reasoning=whole.reasoning_output,
+            finish_reason=whole.finish_reason or "stop",
+            num_input_tokens=whole.num_input_tokens,
+            num_output_tokens=whole.num_output_tokens,
+            num_cached_tokens=whole.num_cached_tokens,
+            num_forced_tokens=whole.num_forced_tokens,
+            num_attempts=whole.num_attempts,
         )
 
 

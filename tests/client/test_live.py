@@ -1,5 +1,6 @@
 """The clients, the command line and the scripts against real Triton and a real model."""
 
+import asyncio
 import json
 import re
 import runpy
@@ -8,11 +9,12 @@ import sys
 from pathlib import Path
 from typing import Literal
 
+import httpx
 import pytest
 from pydantic import BaseModel, Field
 
 from jackstay import errors
-from jackstay.client import Client
+from jackstay.client import AsyncClient, Client
 from jackstay.guides import Guide
 
 CLIENT_DIR = Path(__file__).parents[2] / "client"
@@ -82,6 +84,30 @@ def test_errors_are_the_same_on_every_transport(client, guide, options, kind, ca
         with pytest.raises(kind, match=cause) as caught:
             ask("Count.", guide, **options)
         assert caught.type is kind
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_leaving_frees_the_servers_slot(server, url, streams):
+    async def wait_for_depth(depth):
+        pattern = rf"(?m)^jackstay_queue_depth\S* {depth}$"
+        async with asyncio.timeout(30):
+            while not re.search(pattern, httpx.get(server.metrics_url, trust_env=False).text):
+                await asyncio.sleep(0.05)
+
+    async def leave():
+        async with AsyncClient(url) as client:
+            endless = {"min_tokens": 8000, "max_tokens": 8000}
+            if streams:
+                async with client.stream("Go on.", **endless) as stream:
+                    await anext(stream)
+                    await wait_for_depth(1)
+            else:
+                asking = asyncio.create_task(client.generate("Go on.", **endless))
+                await wait_for_depth(1)
+                asking.cancel()
+            await wait_for_depth(0)
+
+    asyncio.run(leave())
 
 
 def test_generate_prints_the_answer_alone(cli, url):

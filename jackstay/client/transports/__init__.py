@@ -21,7 +21,7 @@ def open_transport(
         url: `grpc://` or `grpcs://` is Triton's gRPC, `http://` or `https://` its HTTP, and a URL
             that ends in `/v1` an OpenAI-compatible server. Default: `JACKSTAY_URL`, or local gRPC.
         api_key: Default: the environment's. `""` sends none.
-        model: Default: `ensemble` on Triton, and elsewhere the one model that the server lists.
+        model: Default: `tensorrt_llm_bls` on Triton, and elsewhere the one that the server lists.
         ca_file: Certificates to trust. Default: `SSL_CERT_FILE`, or the public authorities.
     """
     endpoint = Endpoint.resolve(url, api_key, ca_file)

@@ -4,6 +4,7 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from dataclasses import replace
 from typing import Self
 
 from jackstay.client.transports.endpoint import Endpoint
@@ -60,6 +61,17 @@ class Transport(ABC):
 
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
+
+
+def join_pieces(pieces: list[Piece]) -> Piece:
+    """One sequence's pieces as one."""
+    if len(pieces) == 1:
+        return pieces[0]
+    return replace(
+        pieces[-1],
+        text_output="".join(piece.text_output for piece in pieces),
+        reasoning_output="".join(piece.reasoning_output for piece in pieces),
+    )
 
 
 def key_refused(endpoint: Endpoint) -> AuthenticationError:

@@ -4,7 +4,7 @@ import asyncio
 import json
 import ssl
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import httpx
@@ -108,10 +108,10 @@ class HttpSession:
             kind = errors.DeadlineError
         elif status in (400, 413, 422):
             kind = errors.RequestError
-        try:
-            return _read_error(json.loads(body), kind)
-        except (ValueError, AttributeError):
-            return kind(f"{response.url} answered {status}: {body[:_MAX_QUOTED_CHARS]}")
+        if status != 404:  # There the URL is the likely mistake, so the message shows it.
+            with suppress(ValueError, AttributeError):
+                return _read_error(json.loads(body), kind)
+        return kind(f"{response.url} answered {status}: {body[:_MAX_QUOTED_CHARS]}")
 
 
 def _read_error(document: dict[str, Any], kind: type[errors.JackstayError]) -> errors.JackstayError:

@@ -6,7 +6,8 @@ from typing import Any
 from jackstay import errors
 from jackstay.wire import MODEL_NAMES, OUTPUTS, Piece, Request
 
-DEFAULT_MODEL = MODEL_NAMES[0]
+DEFAULT_MODEL = MODEL_NAMES[1]
+"""`ensemble` gives the same replies, by way of one more process."""
 
 # Triton's own words for a server that is starting, full or going away. A gRPC stream gives no code.
 _PASSING_STATE = re.compile(
@@ -21,10 +22,16 @@ def input_values(request: Request) -> dict[str, Any]:
 
 
 def to_pieces(columns: dict[str, Any]) -> list[Piece]:
-    """Turn output tensors, each a sequence with one element per piece, into pieces."""
+    """Turn output tensors, each a sequence with one element per piece, into pieces.
+
+    The empty piece with which a silent stream tests its connection is dropped.
+    """
     names = [name for name in columns if name in OUTPUTS]
     rows = zip(*(columns[name] for name in names), strict=True)
-    return [Piece(**dict(zip(names, row, strict=True))) for row in rows]
+    pieces = (Piece(**dict(zip(names, row, strict=True))) for row in rows)
+    return [
+        each for each in pieces if each.finish_reason or each.text_output or each.reasoning_output
+    ]
 
 
 def read_error(

@@ -1,10 +1,11 @@
-"""Triton's HTTP. Whole replies use `/generate_stream` too, where leaving cancels the request."""
+"""Triton's HTTP. It notices that a client has left only when it writes, so every reply streams."""
 
+from collections import defaultdict
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from urllib.parse import quote
 
-from jackstay.client.transports.base import Transport
+from jackstay.client.transports.base import Transport, join_pieces
 from jackstay.client.transports.endpoint import Endpoint
 from jackstay.client.transports.http import HttpSession
 from jackstay.client.transports.triton import DEFAULT_MODEL, input_values, to_pieces
@@ -19,12 +20,21 @@ class TritonHttp(Transport):
         self._model_path = f"/v2/models/{quote(model or DEFAULT_MODEL, safe='')}"
 
     async def _exchange(self, request: Request) -> AsyncGenerator[list[Piece], None]:
-        events = self._session.post(f"{self._model_path}/generate_stream", input_values(request))
+        body = input_values(request) | {"stream": True}
+        events = self._session.post(f"{self._model_path}/generate_stream", body)
+        held: dict[int, list[Piece]] = defaultdict(list)
         async with aclosing(events):
             async for event in events:
                 # Triton writes a tensor of one element as a scalar.
                 columns = {k: v if isinstance(v, list) else [v] for k, v in event.items()}
-                if pieces := to_pieces(columns):
+                pieces = to_pieces(columns)
+                if not request.stream:
+                    for piece in pieces:
+                        held[piece.sequence_index].append(piece)
+                    pieces = [
+                        join_pieces(held[p.sequence_index]) for p in pieces if p.finish_reason
+                    ]
+                if pieces:
                     yield pieces
 
     async def is_ready(self) -> bool:

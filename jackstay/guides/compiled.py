@@ -3,17 +3,17 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
-import numpy as np
-from numpy.typing import NDArray
-
 if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
     from jackstay.guides.guide import Guide
 
 Engine = Literal["llguidance", "xgrammar"]
 
 
-class Unmasked(NamedTuple):
-    """A keyword or a regex feature that only the final check enforces."""
+class Keyword(NamedTuple):
+    """A keyword of a schema or a feature of a regex, and where it stands."""
 
     keyword: str
     place: str
@@ -22,7 +22,7 @@ class Unmasked(NamedTuple):
 class Matcher(Protocol):
     """One reply's place in its grammar. A dead end or a passed limit raises `GuideError`."""
 
-    def fill_bitmask(self, bitmask: NDArray[np.int32]) -> None:
+    def fill_bitmask(self, bitmask: "NDArray[np.int32]") -> None:
         """Set bit `i % 32` of word `i // 32` for each token `i` that may come next.
 
         The array has `ceil(num_logits / 32)` words. End tokens are set exactly where the text may
@@ -64,7 +64,8 @@ class CompiledGuide(Protocol):
         """False where the masks are looser than the guide, so that the final check decides."""
 
     @property
-    def unmasked(self) -> tuple[Unmasked, ...]: ...
+    def unmasked(self) -> tuple[Keyword, ...]:
+        """What only the final check enforces."""
 
     def new_matcher(self) -> Matcher: ...
 
@@ -72,4 +73,4 @@ class CompiledGuide(Protocol):
         """Whether the masks can produce this text as a whole reply."""
 
     def find_mismatch(self, text: str) -> int | None:
-        """Where the token starts that the masks refuse: the text's length if they want more."""
+        """The first character that the masks refuse: the text's length if they want more."""

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, get_args
 
 from jackstay.errors import GuideError
 from jackstay.guides.cache import SharedCache
-from jackstay.guides.compiled import CompiledGuide, Engine, Matcher, Unmasked
+from jackstay.guides.compiled import CompiledGuide, Engine, Keyword, Matcher
 from jackstay.guides.engines.vocabulary import Vocabulary
 from jackstay.guides.guide import Guide
 from jackstay.guides.kinds import Translation
@@ -33,7 +33,7 @@ class _Compiled:
     guide: Guide
     engine: Engine
     grammar: str
-    unmasked: tuple[Unmasked, ...]
+    unmasked: tuple[Keyword, ...]
     new_matcher: Callable[[], Matcher]
     vocabulary: Vocabulary
 
@@ -47,10 +47,13 @@ class _Compiled:
     def find_mismatch(self, text: str) -> int | None:
         matcher, token_ids = self.new_matcher(), self.vocabulary.tokenize(text)
         count = matcher.count_allowed(token_ids)
-        allowed = b"".join(self.vocabulary.token_bytes[id_] for id_ in token_ids[:count])
+        matcher.consume(token_ids[:count])
+        pieces = [self.vocabulary.token_bytes[id_] for id_ in token_ids]
+        allowed = b"".join(pieces[:count])
+        if count < len(token_ids):
+            allowed += pieces[count][: matcher.count_allowed(self.vocabulary.spell(pieces[count]))]
         if allowed != text.encode():
             return len(allowed.decode(errors="ignore"))
-        matcher.consume(token_ids)
         return None if matcher.can_end() else len(text)
 
 
@@ -197,7 +200,7 @@ def _load_job_handler(
             translation = job.reading.translate(engine) if isinstance(job, Guide) else job
         compiled = adapter.compile(translation.grammar)
         if engine == "llguidance":
-            compiled.rehearse()
+            compiled.fill_bitmask(vocabulary.allocate_bitmask())
         is_wanted = engine == "xgrammar" and not as_text
         return _Tried(engine, translation, compiled.serialize_json() if is_wanted else "")
 

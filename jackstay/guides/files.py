@@ -27,12 +27,18 @@ def parse_grammar(source: str) -> Guide:
     return Guide.lark(source) if grammar_kind(source) == "lark" else Guide.ebnf(source)
 
 
-def _read(path: Path, parse: Callable[[str], Guide]) -> Guide:
+def read_text(path: Path) -> str:
     try:
-        return parse(Path(path).read_text(encoding="utf-8-sig"))
+        return Path(path).read_text(encoding="utf-8-sig")
     except OSError as error:
         raise GuideError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise GuideError(f"{path} is not UTF-8 text; save it with that encoding") from None
+
+
+def _read(path: Path, parse: Callable[[str], Guide]) -> Guide:
+    source = read_text(path)
+    try:
+        return parse(source)
     except GuideError as error:
         raise GuideError(f"{path}: {error}") from None

@@ -3,10 +3,10 @@
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, cast, get_args
 
 from jackstay.errors import CheckFailedError, GuideError
+from jackstay.guides.lazy import lazy
 from jackstay.guides.limits import (
     MAX_CHECK_S,
     MAX_COMPILE_S,
@@ -61,7 +61,7 @@ class Guide:
 
     @classmethod
     def lark(cls, grammar: str) -> "Guide":
-        """A grammar in llguidance's dialect of Lark. It is first read when it is compiled."""
+        """A grammar in llguidance's dialect of Lark. Its syntax is checked when it is compiled."""
         return cls._read("lark", grammar)
 
     @classmethod
@@ -97,7 +97,7 @@ class Guide:
         _ = guide.reading
         return guide
 
-    @cached_property
+    @lazy
     def reading(self) -> "Reading":
         """The parsed source, from which both the masks and the final check are made."""
         from jackstay.guides.kinds import read

@@ -1,36 +1,49 @@
 """For each kind of guide: how it is read, checked, and written for a grammar engine."""
 
 import json
-from typing import NamedTuple, Protocol
+from abc import ABC, abstractmethod
+from typing import NamedTuple
 
 from jackstay.errors import CheckFailedError, GuideError, SetupError
-from jackstay.guides.compiled import Engine, Unmasked
+from jackstay.guides.compiled import Engine, Keyword
 from jackstay.guides.grammar.automaton import Automaton, build_rules
 from jackstay.guides.grammar.earley import find_mismatch
 from jackstay.guides.grammar.ebnf_reader import read_ebnf
 from jackstay.guides.grammar.expr import NOTHING, Expr, alt, intersection, text, token
+from jackstay.guides.grammar.lark_reader import screen_lark
 from jackstay.guides.grammar.regex_reader import read_regex
 from jackstay.guides.grammar.rules import inline, prune
 from jackstay.guides.grammar.writers import write_ebnf, write_lark
 from jackstay.guides.guide import Guide
 from jackstay.guides.patterns import Pattern
 from jackstay.guides.schema.builder import SchemaBuilder
-from jackstay.guides.schema.document import load_json
+from jackstay.guides.schema.document import CONSTRAINTS, load_json
+from jackstay.guides.schema.formats import KNOWN_FORMATS
 from jackstay.guides.schema.validator import SchemaValidator
 
 
 class Translation(NamedTuple):
     grammar: str
-    unmasked: tuple[Unmasked, ...] = ()
+    unmasked: tuple[Keyword, ...] = ()
 
 
-class Reading(Protocol):
-    engines: tuple[Engine, ...]
+class Keywords(NamedTuple):
+    used: tuple[Keyword, ...] = ()
+    ignored: tuple[Keyword, ...] = ()
+
+
+class Reading(ABC):
+    engines: tuple[Engine, ...] = ("llguidance", "xgrammar")
     """The engines that can take this guide, the best first."""
 
+    @abstractmethod
     def check(self, reply: str) -> None: ...
 
+    @abstractmethod
     def translate(self, engine: Engine) -> Translation: ...
+
+    def list_keywords(self) -> Keywords:
+        return Keywords()
 
 
 def read(guide: Guide) -> Reading:
@@ -53,9 +66,7 @@ def _write(root: Expr, engine: Engine) -> str:
     return write_lark(root) if engine == "llguidance" else write_ebnf(root)
 
 
-class _Schema:
-    engines: tuple[Engine, ...] = ("llguidance", "xgrammar")
-
+class _Schema(Reading):
     def __init__(self, source: str, extra_properties: bool) -> None:
         self._validator = SchemaValidator(source)
         self._extra_properties = extra_properties
@@ -69,10 +80,20 @@ class _Schema:
         )
         return Translation(_write(builder.build(), engine), tuple(dict.fromkeys(builder.unmasked)))
 
+    def list_keywords(self) -> Keywords:
+        used, ignored = [], []
+        for node in self._validator.document.list_reachable():
+            for key, value in node.schema.items() if isinstance(node.schema, dict) else ():
+                if key == "format" and value not in KNOWN_FORMATS:
+                    ignored.append(Keyword(f"format {value}", node.place))
+                elif key in node.keywords:
+                    used.append(Keyword("if" if key in ("then", "else") else key, node.place))
+                elif key in CONSTRAINTS:
+                    ignored.append(Keyword(key, node.place))
+        return Keywords(tuple(used), tuple(ignored))
 
-class _Regex:
-    engines: tuple[Engine, ...] = ("llguidance", "xgrammar")
 
+class _Regex(Reading):
     def __init__(self, source: str) -> None:
         self._regex = read_regex(source)
         lookaheads = self._regex.lookaheads
@@ -93,7 +114,7 @@ class _Regex:
     def translate(self, engine: Engine) -> Translation:
         root = self._regex.lookaheads and self._apply_lookaheads(engine)
         features = self._regex.unmasked[len(self._regex.lookaheads) if root else 0 :]
-        unmasked = tuple(Unmasked(feature, "regex") for feature in dict.fromkeys(features))
+        unmasked = tuple(Keyword(feature, "regex") for feature in dict.fromkeys(features))
         return Translation(_write(root or token(self._regex.whole), engine), unmasked)
 
     def _apply_lookaheads(self, engine: Engine) -> Expr | None:
@@ -104,9 +125,7 @@ class _Regex:
         return prune(rules[0], rules) if rules else None
 
 
-class _Choice:
-    engines: tuple[Engine, ...] = ("llguidance", "xgrammar")
-
+class _Choice(Reading):
     def __init__(self, source: str) -> None:
         options = load_json(source, "the choice")
         if not isinstance(options, list) or not options:
@@ -124,12 +143,12 @@ class _Choice:
         return Translation(_write(token(alt(*map(text, self._options))), engine))
 
 
-class _Ebnf:
+class _Ebnf(Reading):
     def __init__(self, source: str) -> None:
         self._root = read_ebnf(source)
         self._inlined = inline(self._root)
         # llguidance takes a recursive grammar exactly only one character at a time, which is slow.
-        self.engines: tuple[Engine, ...] = (
+        self.engines = (
             ("llguidance", "xgrammar") if self._inlined.is_regular else ("xgrammar", "llguidance")
         )
 
@@ -145,14 +164,15 @@ class _Ebnf:
         return Translation(write_lark(self._root, split_texts=True))
 
 
-class _Lark:
+class _Lark(Reading):
     """llguidance's dialect is defined by llguidance, so that is also the judge."""
 
-    engines: tuple[Engine, ...] = ("llguidance",)
+    engines = ("llguidance",)
 
     def __init__(self, source: str) -> None:
         if source.lstrip().startswith("{"):
             raise GuideError("this is JSON, not a Lark grammar; for a schema use json_schema")
+        screen_lark(source)
         self._source = source
 
     def check(self, reply: str) -> None:

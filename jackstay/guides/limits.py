@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,6 +21,7 @@ MAX_COMPILE_BYTES = 2**30
 MAX_CHECK_S = 2.0
 """Processor time for checking one text."""
 
+_TICKS_PER_CHECK = 256
 _deadline: ContextVar[float] = ContextVar("deadline", default=math.inf)
 _ticks = itertools.count()
 
@@ -44,7 +46,17 @@ def compute_time_left_s() -> float:
     return _deadline.get() - time.thread_time()
 
 
+def run_out_of_time() -> None:
+    """Mark the time as spent, for whoever set the limit to see even if an error is swallowed."""
+    _deadline.set(-math.inf)
+
+
 def tick() -> None:
     """Called by every loop whose length a guide decides."""
-    if not next(_ticks) % 64 and compute_time_left_s() < 0:
+    if next(_ticks) % _TICKS_PER_CHECK:
+        return
+    if compute_time_left_s() < 0:
         raise OutOfTimeError("the guide is too complex: it passes the limit on processor time")
+    if threading.current_thread() is not threading.main_thread():
+        # Hand over the GIL, or the decode loop would wait 5 ms each time that it needs it.
+        time.sleep(0)

@@ -5,7 +5,7 @@ import regex
 
 from jackstay.errors import GuideError
 from jackstay.guides.grammar.regex_reader import Regex
-from jackstay.guides.limits import MAX_CHECK_S, OutOfTimeError, compute_time_left_s
+from jackstay.guides.limits import MAX_CHECK_S, OutOfTimeError, compute_time_left_s, run_out_of_time
 
 _RE2_OPTIONS = re2.Options()
 _RE2_OPTIONS.log_errors = False
@@ -34,4 +34,5 @@ class Pattern:
         try:
             return self._backtracking.search(text, timeout=timeout_s, concurrent=True) is not None
         except TimeoutError:
+            run_out_of_time()
             raise OutOfTimeError("the regex takes too long on this text") from None

@@ -36,8 +36,14 @@ _POLL_S = 0.05
 class Worker:
     """`load(*arguments)` runs once, in the other process, and returns the function for jobs."""
 
-    def __init__(self, load: Callable[..., Callable[..., Any]], *arguments: Any) -> None:
-        self._setup = (load, arguments)
+    def __init__(
+        self,
+        load: Callable[..., Callable[..., Any]],
+        *arguments: Any,
+        limit_s: float = MAX_COMPILE_S,
+    ) -> None:
+        self._setup = (load, arguments, limit_s)
+        self._limit_s = limit_s
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
         self._control: socket.socket | None = None
@@ -65,7 +71,7 @@ class Worker:
             except (EOFError, OSError, psutil.Error):
                 raise GuideError(
                     "the guide is too complex: compiling it crashed, or passed the limit of "
-                    f"{MAX_COMPILE_S:g} seconds or {MAX_COMPILE_BYTES >> 20} MiB"
+                    f"{self._limit_s:g} seconds or {MAX_COMPILE_BYTES >> 20} MiB"
                 ) from None
         if isinstance(outcome, JackstayError):
             raise outcome
@@ -139,7 +145,7 @@ def _find_python() -> str:
 def serve(control_fd: int) -> None:
     """The other process. It ends, with its jobs, when the one that started it goes away."""
     control = socket.socket(fileno=control_fd)
-    load, arguments = pickle.load(sys.stdin.buffer)
+    load, arguments, limit_s = pickle.load(sys.stdin.buffer)
     handle = load(*arguments)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     with contextlib.suppress(ConnectionError):
@@ -147,14 +153,14 @@ def serve(control_fd: int) -> None:
             if os.fork() == 0:
                 try:
                     control.close()
-                    _run_job(handle, Connection(fds[0]))
+                    _run_job(handle, Connection(fds[0]), limit_s)
                 finally:
                     os._exit(0)
             os.close(fds[0])
     os.killpg(0, signal.SIGKILL)
 
 
-def _run_job(handle: Callable[..., Any], connection: Connection) -> None:
+def _run_job(handle: Callable[..., Any], connection: Connection, limit_s: float) -> None:
     connection.send(os.getpid())
     job = connection.recv()
     os.nice(_QUICK_NICENESS)
@@ -162,7 +168,7 @@ def _run_job(handle: Callable[..., Any], connection: Connection) -> None:
     resource.setrlimit(resource.RLIMIT_AS, (max_bytes, max_bytes))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     # Nothing handles this signal, so it ends the process even in the middle of native code.
-    signal.setitimer(signal.ITIMER_PROF, MAX_COMPILE_S)
+    signal.setitimer(signal.ITIMER_PROF, limit_s)
     try:
         outcome = handle(job)
     except JackstayError as error:

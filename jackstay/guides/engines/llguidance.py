@@ -17,7 +17,6 @@ _LIMITS = LLParserLimits(
     max_lexer_states=100_000,
     max_grammar_size=2_000_000,
 )
-_NUM_REHEARSED_STEPS = 32
 
 
 class _Tokens:
@@ -87,19 +86,6 @@ class LLGuidanceMatcher:
 
     def fork(self) -> "LLGuidanceMatcher":
         return LLGuidanceMatcher(self._matcher.deep_copy(), self._vocabulary)
-
-    def rehearse(self) -> None:
-        """Start a reply, to meet now the limits and dead ends that compiling does not find."""
-        bitmask = self._vocabulary.allocate_bitmask()
-        for _ in range(_NUM_REHEARSED_STEPS):
-            self.consume(self.compute_forced_tokens())
-            self.fill_bitmask(bitmask)
-            if self.can_end():
-                return
-            allowed = np.flatnonzero(np.unpackbits(bitmask.view(np.uint8), bitorder="little"))
-            if not allowed.size or self.is_finished():
-                raise GuideError("the grammar has a dead end: a text that it starts cannot end")
-            self.consume([int(allowed[0])])
 
     def _raise_on_error(self) -> None:
         if self._matcher.is_error():

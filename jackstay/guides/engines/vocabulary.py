@@ -1,5 +1,6 @@
 """What the grammar engines need to know of a tokenizer."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
@@ -32,6 +33,11 @@ class Vocabulary:
     def tokenize(self, text: str) -> list[int]:
         """The tokens that spell exactly this text, as the model would in the middle of a reply."""
         return list(self._split_short(text) if len(text) < 256 else self._split(text))
+
+    def spell(self, data: bytes) -> list[int]:
+        """One token for each byte, as far as the vocabulary has them."""
+        token_ids = (self._ids.get(bytes([byte]), -1) for byte in data)
+        return list(itertools.takewhile(lambda id_: id_ >= 0, token_ids))
 
     def _split(self, text: str) -> Sequence[int]:
         data = text.encode()

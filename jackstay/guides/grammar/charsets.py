@@ -1,8 +1,9 @@
 """The named sets of characters that a regex can use."""
 
+import sys
+from array import array
 from functools import cache, lru_cache
 
-import numpy as np
 import regex
 
 from jackstay.guides.grammar.expr import MAX_CODE_POINT, Ranges
@@ -16,8 +17,8 @@ SHORTHANDS: dict[str, Ranges] = {
 
 @cache
 def _list_all_chars() -> str:
-    code_points = np.arange(MAX_CODE_POINT + 1, dtype="<u4")
-    return code_points.tobytes().decode("utf-32-le", "surrogatepass")
+    code_points = array("I", range(MAX_CODE_POINT + 1))
+    return code_points.tobytes().decode(f"utf-32-{sys.byteorder[0]}e", "surrogatepass")
 
 
 @lru_cache(maxsize=256)

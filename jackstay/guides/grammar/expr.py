@@ -186,7 +186,8 @@ def token(item: Expr) -> Expr:
 
 
 def intersection(includes: Iterable[Expr], excludes: Iterable[Expr]) -> Expr:
-    return _make(Intersection, tuple(includes), tuple(excludes))
+    wanted, unwanted = tuple(includes), tuple(each for each in excludes if each is not NOTHING)
+    return NOTHING if NOTHING in wanted else _make(Intersection, wanted, unwanted)
 
 
 def rewrite(expr: Expr, change: Callable[[Expr], Expr]) -> Expr:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import reduce
 
 from jackstay.guides.grammar.charsets import SHORTHANDS, add_other_cases, find_property
 from jackstay.guides.grammar.expr import (
@@ -22,6 +22,7 @@ from jackstay.guides.grammar.expr import (
     text,
 )
 from jackstay.guides.grammar.scanner import CONTROL_ESCAPES, Scanner
+from jackstay.guides.lazy import lazy
 
 _Ways = dict[tuple[bool, bool], Expr]
 """What a part of a regex matches, by whether it must touch the text's start and its end."""
@@ -56,7 +57,7 @@ class Regex:
         """The texts that match from end to end."""
         return alt(*self.ways.values())
 
-    @cached_property
+    @lazy
     def anywhere(self) -> Expr:
         """The texts that hold a match."""
         return _pad(self.ways)

@@ -1,11 +1,11 @@
 """Writes an expression as Lark for llguidance or as EBNF for xgrammar."""
 
-import json
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from functools import lru_cache
+from json.encoder import encode_basestring
 
 from jackstay.guides.grammar.expr import (
-    EMPTY,
     Alt,
     Chars,
     Expr,
@@ -19,8 +19,10 @@ from jackstay.guides.grammar.expr import (
 )
 from jackstay.guides.limits import tick
 
-_MAX_INLINE_CHARS = 100
-"""Anything longer gets a name, so that shared parts are written once and nesting stays shallow."""
+_MAX_INLINE_CHARS = 2000
+_MAX_INLINE_PARTS = 200
+_MAX_INLINE_GROUPS = 50
+"""Anything larger gets a name, so that shared parts are written once and nesting stays shallow."""
 
 
 def write_lark(root: Expr, split_texts: bool = False) -> str:
@@ -37,54 +39,73 @@ def write_ebnf(root: Expr) -> str:
     return _EbnfWriter().write_grammar(root)
 
 
-class _Writer:
+class _Writer(ABC):
     start: str
     defines: str
 
     def __init__(self) -> None:
         self._lines: list[str] = []
-        self._written: dict[tuple[Expr, bool], str] = {}
+        self._atoms: dict[Expr, str] = {}
         self._rules: list[Rule] = []
 
     def write_grammar(self, root: Expr) -> str:
-        first_line = f"{self.start}{self.defines}{self.write(root)}"
+        first_line = f"{self.start}{self.defines}{self.spell(root)}"
         for number, rule in enumerate(self._rules):
-            self._lines.append(f"r{number}{self.defines}{self.write(rule.body)}")
+            self._lines.append(f"r{number}{self.defines}{self.spell(rule.body)}")
         return "\n".join([first_line, *self._lines, ""])
 
-    def write(self, expr: Expr, in_token: bool = False) -> str:
-        """The expression as one atom, to which a quantifier can be added."""
-        if (atom := self._written.get((expr, in_token))) is None:
+    def write(self, expr: Expr) -> str:
+        """The expression as it can stand in a sequence."""
+        if (atom := self._atoms.get(expr)) is None:
             tick()
-            atom = self.spell(expr, in_token)
-            if len(atom) > _MAX_INLINE_CHARS:
-                atom = self.name(atom, in_token)
-            self._written[expr, in_token] = atom
+            if isinstance(expr, Rule):
+                atom = f"r{len(self._rules)}"
+                self._rules.append(expr)
+            else:
+                atom = self.spell(expr)
+                if isinstance(expr, Alt) or (
+                    len(atom) > _MAX_INLINE_CHARS and isinstance(expr, Seq)
+                ):
+                    atom = self.name("e", atom)
+            self._atoms[expr] = atom
         return atom
 
-    def name(self, body: str, in_token: bool) -> str:
-        name = f"{'T' if in_token else 'e'}{len(self._lines)}"
+    def name(self, prefix: str, body: str) -> str:
+        name = f"{prefix}{len(self._lines)}"
         self._lines.append(f"{name}{self.defines}{body}")
         return name
 
-    def spell(self, expr: Expr, in_token: bool) -> str:
-        if expr is EMPTY:
-            return '""'
+    def spell(self, expr: Expr) -> str:
+        """The expression as the body of a rule."""
         match expr:
             case Text(literal):
-                return json.dumps(literal, ensure_ascii=False).replace("\x7f", r"\u007f")
+                return _quote(literal)
             case Seq(items):
-                return f"({' '.join([self.write(item, in_token) for item in items])})"
+                return " ".join([self.write(item) for item in items]) or '""'
             case Alt(items):
-                return f"({' | '.join([self.write(item, in_token) for item in items])})"
+                return " | ".join([self.write(item) for item in items])
             case Repeat(item, low, high):
-                counts = f"{{{low},{'' if high is None else high}}}"
-                counts = {"{0,}": "*", "{1,}": "+", "{0,1}": "?"}.get(counts, counts)
-                return f"({self.write(item, in_token)}{counts})"
+                atom = self.write(item)
+                if isinstance(item, Seq | Repeat | Text | Token):
+                    atom = self.name("e", atom)
+                return atom + _spell_counts(low, high)
             case Rule():
-                self._rules.append(expr)
-                return f"r{len(self._rules) - 1}"
-        raise TypeError(f"{type(self).__name__} cannot write {type(expr).__name__}")
+                return self.write(expr)
+        return self.spell_terminal(expr)
+
+    @abstractmethod
+    def spell_terminal(self, expr: Expr) -> str: ...
+
+
+class _EbnfWriter(_Writer):
+    start = "root"
+    defines = " ::= "
+
+    def spell_terminal(self, expr: Expr) -> str:
+        if isinstance(expr, Token):
+            return self.write(expr.item)
+        assert isinstance(expr, Chars), "EBNF has no intersections"
+        return _spell_class(_align_with_utf8(expr.ranges))
 
 
 class _LarkWriter(_Writer):
@@ -94,46 +115,91 @@ class _LarkWriter(_Writer):
     def __init__(self, split_texts: bool) -> None:
         super().__init__()
         self._split_texts = split_texts
+        self._terminals: dict[Expr, str] = {}
 
-    def spell(self, expr: Expr, in_token: bool) -> str:
+    def spell(self, expr: Expr) -> str:
+        if self._split_texts and isinstance(expr, Text):
+            return " ".join(map(_quote, expr.text))
+        return super().spell(expr)
+
+    def spell_terminal(self, expr: Expr) -> str:
+        """A name. One regex is much quicker for llguidance to read than a terminal of parts."""
+        if expr not in self._terminals:
+            tick()
+            self._terminals[expr] = self.name("T", self._define_terminal(expr))
+        return self._terminals[expr]
+
+    def _define_terminal(self, expr: Expr) -> str:
+        if isinstance(expr, Text):
+            return _quote(expr.text)
+        if regex := _spell_regex(expr):
+            return f"/{regex}/"
+        write = self.spell_terminal
         match expr:
-            case Text(literal) if self._split_texts and len(literal) > 1:
-                return super().spell(Seq(tuple(map(Text, literal))), in_token)
+            case Token(item):
+                return self._define_terminal(item)
             case Chars(ranges):
                 return f"/{_spell_class(ranges)}/"
-            case Token(item):
-                return self.name(self.write(item, True), True)
-            case Intersection(includes, excludes):
-                parts = [self.write(item, True) for item in includes]
-                parts += [f"~{self.write(item, True)}" for item in excludes]
-                return f"({' & '.join(parts)})"
-        return super().spell(expr, in_token)
+            case Seq(items):
+                return " ".join(map(write, items)) or '""'
+            case Alt(items):
+                return " | ".join(
+                    _quote(i.text) if isinstance(i, Text) else write(i) for i in items
+                )
+            case Repeat(item, low, high):
+                return write(item) + _spell_counts(low, high)
+        assert isinstance(expr, Intersection), "a token holds no rules"
+        return " & ".join([*map(write, expr.includes), *(f"~{write(i)}" for i in expr.excludes)])
 
 
-class _EbnfWriter(_Writer):
-    start = "root"
-    defines = " ::= "
+@lru_cache(maxsize=4096)
+def _spell_regex(expr: Expr) -> str | None:
+    """None if it is too large or has an intersection."""
+    tick()
+    match expr:
+        case Text(literal):
+            regex = "".join(map(_spell_char, map(ord, literal[:_MAX_INLINE_CHARS])))
+        case Chars(ranges):
+            regex = _spell_class(ranges)
+        case Token(item):
+            return _spell_regex(item)
+        case Seq(items) | Alt(items) if len(items) < _MAX_INLINE_PARTS:
+            parts = [part for item in items if (part := _spell_regex(item)) is not None]
+            if len(parts) < len(items):
+                return None
+            regex = "".join(parts) if isinstance(expr, Seq) else f"({'|'.join(parts)})"
+        case Repeat(item, low, high) if inner := _spell_regex(item):
+            atom = inner if isinstance(item, Chars | Alt) else f"({inner})"
+            regex = atom + _spell_counts(low, high)
+        case _:
+            return None
+    is_small = len(regex) < _MAX_INLINE_CHARS and regex.count("(") < _MAX_INLINE_GROUPS
+    return regex if is_small else None
 
-    def spell(self, expr: Expr, in_token: bool) -> str:
-        match expr:
-            case Chars(ranges):
-                return _spell_class(_align_with_utf8(ranges))
-            case Token(item):
-                return self.name(self.write(item), False)
-        return super().spell(expr, in_token)
+
+def _quote(literal: str) -> str:
+    return encode_basestring(literal).replace("\x7f", r"\u007f")
+
+
+def _spell_counts(low: int, high: int | None) -> str:
+    counts = f"{{{low},{'' if high is None else high}}}"
+    return {"{0,}": "*", "{1,}": "+", "{0,1}": "?"}.get(counts, counts)
+
+
+@lru_cache(maxsize=1024)
+def _spell_char(code_point: int) -> str:
+    if code_point < 128 and chr(code_point).isalnum():
+        return chr(code_point)
+    return rf"\u{code_point:04x}" if code_point < 0x10000 else rf"\U{code_point:08x}"
 
 
 @lru_cache(maxsize=256)
 def _spell_class(ranges: Ranges) -> str:
-    def spell(code_point: int) -> str:
-        if code_point < 128 and chr(code_point).isalnum():
-            return chr(code_point)
-        return rf"\u{code_point:04x}" if code_point < 0x10000 else rf"\U{code_point:08x}"
-
-    members = (spell(low) if low == high else f"{spell(low)}-{spell(high)}" for low, high in ranges)
+    members = ("-".join(map(_spell_char, sorted({low, high}))) for low, high in ranges)
     return f"[{''.join(members)}]"
 
 
+@lru_cache(maxsize=256)
 def _align_with_utf8(ranges: Ranges) -> Ranges:
     """Split ranges until each is one range per byte: xgrammar gets the others wrong."""
 

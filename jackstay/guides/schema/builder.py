@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator
 
 from jackstay.errors import GuideError
-from jackstay.guides.compiled import Unmasked
+from jackstay.guides.compiled import Keyword
 from jackstay.guides.grammar.expr import NOTHING, Expr, Rule, alt, repeat, seq, text
 from jackstay.guides.grammar.rules import prune
 from jackstay.guides.schema.containers import (
@@ -79,21 +79,20 @@ class SchemaBuilder:
     def _build_array(self, shape: Shape, place: str) -> Expr:
         num_placed = max((len(rule.prefix) for rule in shape.item_rules), default=0)
         rest = shape.find_item_schemas(num_placed)
-        least, most = shape.min_items, shape.max_items
-        items = None
+        least, most = max(shape.min_items, bool(shape.contained)), shape.max_items
+        contained, items = shape.contained, None
         if shape.unique_at and (most is None or most > 1):
             items = None if num_placed else self._build_distinct_items(rest, least, most)
             if items is None:
-                self.unmasked.append(Unmasked("uniqueItems", shape.unique_at))
-        if not items and len(shape.contained) == 1 and not (num_placed or least > 1 or most == 0):
-            if most is None:
-                item, hit = self._build_value(rest), self._build_value(rest + shape.contained)
-                items = seq(repeat(seq(item, COMMA)), hit, repeat(seq(COMMA, item)))
-                return seq(text("["), items, text("]"))
-        self.unmasked += [Unmasked("contains", place) for _ in shape.contained]
+                self.unmasked.append(Keyword("uniqueItems", shape.unique_at))
+        if not items and contained and (num_placed, least, most) == (0, 1, None):
+            item, hit = self._build_value(rest), self._build_value((*rest, contained[0]))
+            items = seq(repeat(seq(item, COMMA)), hit, repeat(seq(COMMA, item)))
+            contained = contained[1:]
+        if contained:
+            self.unmasked.append(Keyword("contains", place))
         if items is None:
             prefix = [self._build_value(shape.find_item_schemas(i)) for i in range(num_placed)]
-            least = max(least, bool(shape.contained))
             items = join_items(prefix, self._build_value(rest), least, most)
         return seq(text("["), items, text("]"))
 
@@ -126,7 +125,7 @@ class SchemaBuilder:
         least, most = shape.min_members, shape.max_members
         if extra is not NOTHING and least > len(required) + 1:
             # A key that comes twice counts once.
-            self.unmasked.append(Unmasked("minProperties", place))
+            self.unmasked.append(Keyword("minProperties", place))
         if most is not None and least > most:
             return NOTHING
         may_overflow = most is not None and (extra is not NOTHING or most < len(members))
@@ -139,8 +138,9 @@ class SchemaBuilder:
         ):
             rules = join_in_any_order(members, extra, least)
         elif may_overflow or least > len(required):
-            if not (rules := join_counted_members(members, extra, least, most)):
-                self.unmasked.append(Unmasked("maxProperties" if most else "minProperties", place))
+            rules = join_counted_members(members, extra, least, most)
+            keyword = "maxProperties" if most else "minProperties"
+            self.unmasked += [] if rules else [Keyword(keyword, place)]
         self._rules += rules or ()
         inside = rules[0] if rules else join_members(members, extra, self._rules)
         return seq(text("{"), inside, text("}"))
@@ -161,7 +161,7 @@ class SchemaBuilder:
         rules = shape.member_rules
         patterns = list(dict.fromkeys(regex for rule in rules for regex in rule.patterns))
         if any(regex.unmasked for regex in patterns):
-            self.unmasked.append(Unmasked("patternProperties", place))
+            self.unmasked.append(Keyword("patternProperties", place))
         sizes = range(3 if len(patterns) <= _MAX_OVERLAPPING_PATTERNS else 2)
         for matched in (each for size in sizes for each in itertools.combinations(patterns, size)):
             if not matched and self._is_closed(shape, keys):
@@ -177,7 +177,7 @@ class SchemaBuilder:
                 narrowed = language.narrow(
                     tuple(regex.anywhere for regex in matched), (*unmatched, *map(text, keys))
                 )
-                origin = Unmasked("patternProperties" if patterns else "properties", place)
+                origin = Keyword("patternProperties" if patterns else "properties", place)
                 yield seq(self._scalars.build_string(narrowed, origin, suffix=": "), value)
 
     def _is_closed(self, shape: Shape, keys: list[str]) -> bool:

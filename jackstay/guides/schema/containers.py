@@ -48,7 +48,9 @@ def join_distinct(values: list[Expr], least: int, most: int | None) -> list[Rule
             if value not in used:
                 yield seq(COMMA if used else EMPTY, value), used | {value}
 
-    return build_rules(frozenset(), find_moves, lambda used: len(used) >= least, max_states=256)
+    return build_rules(
+        frozenset[Expr](), find_moves, lambda used: len(used) >= least, max_states=256
+    )
 
 
 def join_members(members: list[Member], extra: Expr, rules: list[Rule]) -> Expr:

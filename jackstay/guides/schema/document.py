@@ -2,19 +2,19 @@
 
 import json
 from collections.abc import Iterator
-from functools import cached_property
 from typing import Any
 from urllib.parse import unquote, urldefrag, urljoin
 
 from jackstay.errors import GuideError
 from jackstay.guides.grammar.regex_reader import Regex, read_regex
+from jackstay.guides.lazy import lazy
 from jackstay.guides.limits import MAX_NESTING, tick
 
 DRAFTS = {"draft-04": 4, "draft-06": 6, "draft-07": 7, "2019-09": 2019, "2020-12": 2020}
 REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 
 _NAMED_SCHEMAS = frozenset(
-    "properties patternProperties definitions $defs dependencies dependentSchemas".split()
+    ["properties", "patternProperties", "definitions", "$defs", "dependencies", "dependentSchemas"]
 )
 _DATA = frozenset(("enum", "const", "default", "examples"))
 _SINCE_DRAFT = {
@@ -25,21 +25,25 @@ _SINCE_DRAFT = {
     **dict.fromkeys(("prefixItems", "$dynamicRef"), 2020),
 }
 CONSTRAINTS = frozenset(
-    """$ref type enum allOf anyOf oneOf not minimum maximum exclusiveMinimum exclusiveMaximum
-    multipleOf minLength maxLength pattern format items additionalItems minItems maxItems
-    uniqueItems properties patternProperties additionalProperties required minProperties
-    maxProperties dependencies""".split()
-).union(_SINCE_DRAFT)
+    [
+        *("$ref", "type", "enum", "allOf", "anyOf", "oneOf", "not"),
+        *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+        *("minLength", "maxLength", "pattern", "format"),
+        *("items", "additionalItems", "minItems", "maxItems", "uniqueItems"),
+        *("properties", "patternProperties", "additionalProperties", "required"),
+        *("minProperties", "maxProperties", "dependencies", *_SINCE_DRAFT),
+    ]
+)
+
+
+def refuse_constant(constant: str) -> None:
+    raise ValueError(f"{constant} is not a JSON value")
 
 
 def load_json(source: str, what: str) -> Any:
     """Parse the JSON of a guide, within the limit on nesting."""
-
-    def refuse(constant: str) -> None:
-        raise ValueError(f"{constant} is not a JSON value")
-
     try:
-        value = json.loads(source, parse_constant=refuse)
+        value = json.loads(source, parse_constant=refuse_constant)
         if "\\ud" in source or "\\uD" in source:
             json.dumps(value, ensure_ascii=False).encode()
     except ValueError as error:
@@ -125,21 +129,25 @@ class Node:
     def negation(self) -> "Node":
         return self.make("negation", {"not": self})
 
+    def list_parts(self, keywords: dict[str, Any]) -> list["Node"]:
+        """The objects directly under these keywords that may be schemas."""
+        parts = []
+        for key, value in keywords.items():
+            if key in _DATA or not isinstance(value, dict | list):
+                continue
+            if isinstance(value, dict) and key not in _NAMED_SCHEMAS:
+                parts.append(self.child(key))
+            else:
+                inner = value.items() if isinstance(value, dict) else enumerate(value)
+                parts += [self.child(key, at) for at, part in inner if isinstance(part, dict)]
+        return parts
+
     def walk(self) -> Iterator["Node"]:
         """This node and every object below it that may be a schema."""
         stack = [self]
         while stack:
             yield (node := stack.pop())
-            for key, value in node.schema.items():
-                if isinstance(value, dict) and key in _NAMED_SCHEMAS:
-                    parts: Any = value.items()
-                elif isinstance(value, list) and key not in _DATA:
-                    parts = enumerate(value)
-                else:
-                    parts = ()
-                    if isinstance(value, dict) and key not in _DATA:
-                        stack.append(node.child(key))
-                stack += [node.child(key, at) for at, part in parts if isinstance(part, dict)]
+            stack += node.list_parts(node.schema)
 
 
 class Document:
@@ -147,7 +155,7 @@ class Document:
         self.root = Node(schema, "#", draft, "", is_made=False)
         self._patterns: dict[str, Regex] = {}
 
-    @cached_property
+    @lazy
     def _named(self) -> dict[tuple[str, str], Node]:
         """The nodes that have a URI or an anchor."""
         named = {(self.root.base, ""): self.root}
@@ -159,7 +167,7 @@ class Document:
                     named.setdefault((node.base, anchor), node)
         return named
 
-    @cached_property
+    @lazy
     def _by_identity(self) -> dict[int, Node]:
         return {id(node.schema): node for node in self.root.walk()}
 
@@ -179,7 +187,8 @@ class Document:
     def _find(self, uri: str, fragment: str) -> Node:
         if fragment and not fragment.startswith("/"):
             return self._named[uri, fragment]
-        target = self._named[uri, ""].schema
+        resource = self.root if uri == self.root.base else self._named[uri, ""]
+        target = resource.schema
         path: list[str | int] = []
         for step in unquote(fragment).split("/")[1:]:
             name = step.replace("~1", "/").replace("~0", "~")
@@ -187,7 +196,20 @@ class Document:
             target = target[path[-1]]
         if not isinstance(target, dict | bool):
             raise TypeError
-        return self._by_identity.get(id(target)) or self._named[uri, ""].child(*path)
+        return self._by_identity.get(id(target)) or resource.child(*path)
+
+    def list_reachable(self) -> list[Node]:
+        """The parts that can apply to a value, which unused definitions cannot."""
+        nodes = {self.root: None}
+        stack = [self.root]
+        while stack:
+            node = stack.pop()
+            parts = node.list_parts(node.keywords) if node.keywords else []
+            references = [key for key in REFERENCES if isinstance(node.keywords.get(key), str)]
+            parts += [self.resolve(node, key) for key in references]
+            stack += [part for part in parts if part not in nodes]
+            nodes.update(dict.fromkeys(parts))
+        return list(nodes)
 
     def read_pattern(self, source: str, place: str) -> Regex:
         if source not in self._patterns:

@@ -57,6 +57,7 @@ def _spell_uri(letters: str, may_be_relative: bool) -> str:
 _IRI_LETTERS = r"\u00a0-\ud7ff"
 _POINTER = "(/([^/~]|~[01])*)*"
 _VARIABLE = r"\w+(\*|:[1-9]\d{0,3})?"
+_EXPRESSION = rf"\{{[+#./;?&]?{_VARIABLE}(,{_VARIABLE})*\}}"
 
 # Each matches only valid values, and all but the oddest of those.
 _MASKS = {
@@ -75,7 +76,7 @@ _MASKS = {
     "uri-reference": _spell_uri("", may_be_relative=True),
     "iri": _spell_uri(_IRI_LETTERS, may_be_relative=False),
     "iri-reference": _spell_uri(_IRI_LETTERS, may_be_relative=True),
-    "uri-template": rf"([!#$&(-;=?-\[\]_a-z~]|%{_HEX}{{2}}|\{{[+#./;?&]?{_VARIABLE}(,{_VARIABLE})*\}})*",
+    "uri-template": rf"([!#$&(-;=?-\[\]_a-z~]|%{_HEX}{{2}}|{_EXPRESSION})*",
     "json-pointer": _POINTER,
     "relative-json-pointer": rf"(0|[1-9]\d*)(#|{_POINTER})",
 }

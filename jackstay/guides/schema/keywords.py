@@ -5,7 +5,7 @@ from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
-from jackstay.guides.compiled import Unmasked
+from jackstay.guides.compiled import Keyword
 from jackstay.guides.grammar.automaton import Automaton
 from jackstay.guides.schema.document import Document, Node
 from jackstay.guides.schema.formats import KNOWN_FORMATS
@@ -96,8 +96,8 @@ def spell_out_conditions(node: Node) -> Iterator[tuple[str, Node]]:
         for key, need in keywords.get(keyword, {}).items():
             then_ = {"required": need} if isinstance(need, list) else node.child(keyword, key)
             present = {"type": "object", "required": [key], "allOf": [then_]}
-            cases = [{"properties": {key: False}}, present]
-            yield keyword, node.make((keyword, key), {"anyOf": cases})
+            absent = {"properties": {key: False}}
+            yield keyword, node.make((keyword, key), {"anyOf": [absent, present]})
 
 
 def constrain(shape: Shape, node: Node, keyword: str, document: Document) -> None:
@@ -126,7 +126,7 @@ def constrain(shape: Shape, node: Node, keyword: str, document: Document) -> Non
 
 
 def _constrain_further(shape: Shape, node: Node, keyword: str, document: Document) -> None:
-    value, origin = node.keywords[keyword], Unmasked(keyword, node.place)
+    value, origin = node.keywords[keyword], Keyword(keyword, node.place)
     match keyword:
         case "notEnum":
             shape.excluded |= frozenset(map(Scalar.of, value))
@@ -156,4 +156,4 @@ def _constrain_further(shape: Shape, node: Node, keyword: str, document: Documen
             shape.unevaluated += (node.child(keyword),)
             shape.leave_out(origin, OBJECT)
         case "unmasked":
-            shape.leave_out(Unmasked(value, node.place))
+            shape.leave_out(Keyword(value, node.place))

@@ -9,8 +9,8 @@ from jackstay.guides.schema.keywords import (
     describe_value,
     read_bounds,
     read_types,
-    split_items,
     spell_out_conditions,
+    split_items,
 )
 from jackstay.guides.schema.shape import ALL_TYPES
 

@@ -1,6 +1,8 @@
 """Rewrites references, combinations and conditions into plain alternatives."""
 
-from jackstay.guides.compiled import Unmasked
+from operator import attrgetter
+
+from jackstay.guides.compiled import Keyword
 from jackstay.guides.limits import tick
 from jackstay.guides.schema.document import REFERENCES, Document, Node
 from jackstay.guides.schema.keywords import (
@@ -14,8 +16,9 @@ from jackstay.guides.schema.shape import NUMBERS, Condition, Nodes, Scalar, Shap
 
 _MAX_PRODUCT = 256
 """Two lists of alternatives are multiplied out only up to this size."""
-_MAX_SPLITS = 48
-"""How many alternatives conditions may make of one shape."""
+_MAX_SPLITS_PER_SHAPE = 32
+_MAX_SPLITS_PER_GUIDE = 256
+"""How many alternatives conditions may add. Further conditions are left to the final check."""
 _MAX_PROOF_DEPTH = 4
 _CONDITIONALS = frozenset(("if", "dependencies", "dependentRequired", "dependentSchemas"))
 
@@ -30,10 +33,11 @@ class Normalizer:
         self._prover: Normalizer = self if invents_keys else Normalizer(document, True)
         self._shapes: dict[Nodes, list[Shape]] = {}
         self._num_open = 0
+        self._num_splits = 0
 
     def simplify(self, nodes: Nodes) -> Nodes:
         """Follow bare references and drop what says nothing, so that equal schemas meet."""
-        kept = {}
+        kept: dict[Node, None] = {}
         for node in nodes:
             followed = set()
             while len(node.keywords) == 1 and "$ref" in node.keywords and node not in followed:
@@ -63,7 +67,7 @@ class Normalizer:
                 target = self._document.resolve(node, keyword)
                 shapes = self._apply(shapes, target, (*trail, node))
                 for shape in shapes if keyword != "$ref" else ():
-                    shape.leave_out(Unmasked(keyword, node.place))
+                    shape.leave_out(Keyword(keyword, node.place))
             elif keyword == "allOf":
                 for part in node.children(keyword):
                     shapes = self._apply(shapes, part, trail)
@@ -73,7 +77,7 @@ class Normalizer:
                 shapes = self._enumerate(shapes, node, keyword)
             elif keyword == "not":
                 for shape in shapes:
-                    origin = Unmasked(keyword, node.place)
+                    origin = Keyword(keyword, node.place)
                     shape.conditions += (Condition(origin, node.child(keyword), True),)
             elif keyword == "breaksAdditionalPropertiesOf":
                 other = node.child(keyword)
@@ -84,11 +88,11 @@ class Normalizer:
         if not _CONDITIONALS.isdisjoint(node.keywords):
             for keyword, condition in spell_out_conditions(node):
                 for shape in shapes:
-                    shape.conditions += (Condition(Unmasked(keyword, node.place), condition),)
+                    shape.conditions += (Condition(Keyword(keyword, node.place), condition),)
         return [shape for shape in shapes if shape.types]
 
     def _branch(self, shapes: list[Shape], node: Node, keyword: str, trail: Nodes) -> list[Shape]:
-        origin, branches = Unmasked(keyword, node.place), node.children(keyword)
+        origin, branches = Keyword(keyword, node.place), node.children(keyword)
         if len(shapes) > 1 and len(shapes) * len(branches) > _MAX_PRODUCT:
             for shape in shapes:
                 shape.leave_out(origin)
@@ -129,7 +133,7 @@ class Normalizer:
         )
         if results or is_sealed or (shape.member_rules and not self._invents_keys):
             return results
-        shape.leave_out(Unmasked("additionalProperties", node.place))
+        shape.leave_out(Keyword("additionalProperties", node.place))
         return [shape]
 
     def _settle(self, start: Shape) -> list[Shape]:
@@ -143,16 +147,19 @@ class Normalizer:
                 settled.append(shape)
                 continue
             # What adds keys goes first, as a negation looks at which keys there are.
-            condition = min(shape.conditions, key=lambda each: each.is_negated)
-            shape.conditions = tuple(each for each in shape.conditions if each is not condition)
+            conditions = sorted(shape.conditions, key=attrgetter("is_negated"))
+            condition, shape.conditions = conditions[0], tuple(conditions[1:])
             if condition in shape.met:
                 unsettled.append(shape)
                 continue
             shape.met |= {condition}
             splits = self._split(shape, condition)
-            if len(splits) > 1 and len(settled) + len(unsettled) + len(splits) > _MAX_SPLITS:
-                shape.leave_out(condition.origin)
-                splits = [shape]
+            if len(splits) > 1:
+                self._num_splits += len(splits) - 1
+                num_shapes = len(settled) + len(unsettled) + len(splits)
+                if num_shapes > _MAX_SPLITS_PER_SHAPE or self._num_splits > _MAX_SPLITS_PER_GUIDE:
+                    shape.leave_out(condition.origin)
+                    splits = [shape]
             unsettled += reversed(splits)
         return settled
 

@@ -37,7 +37,8 @@ _ANY_DECIMALS = read_regex(r"(\.\d+)?").whole
 _ANY_MAGNITUDE = read_regex(r"(0|[1-9]\d*)(\.\d+)?([eE][+-]?[0-2]?\d?\d)?").whole
 _TINY = read_regex(r"[1-9](\.\d+)?[eE]-(0?[1-9]|[12]?[1-9]\d|[12]0\d)").whole
 _HUGE = read_regex(r"[1-9](\.\d+)?[eE]\+?(1[6-9]|[2-9]\d|[12]\d\d)").whole
-NOT_WHOLE = read_regex(r"-?\d+\.\d{0,7}[1-9]\d*").whole
+NOT_WHOLE = read_regex(r"-?\d{1,7}\.\d{0,7}[1-9]\d*").whole
+"""Numbers that are not integers, also when read as floats."""
 
 
 @lru_cache(maxsize=1024)
@@ -159,7 +160,7 @@ def spell_multiples(spellings: Automaton, divisors: list[Decimal]) -> list[Rule]
         return None
     modulus = int(step * 10**places)
     # The state: of the spelling, the remainder of the digits so far, the decimals among them.
-    Place = tuple[State, int, int | None]  # noqa: N806
+    Place = tuple[State, int, int | None]
 
     def find_moves(place: Place) -> Iterator[tuple[Expr, Place]]:
         state, remainder, decimals = place

@@ -1,11 +1,12 @@
 """Grammars for the values that hold no others."""
 
 import json
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from fractions import Fraction
 
-from jackstay.guides.compiled import Unmasked
+from jackstay.guides.compiled import Keyword
 from jackstay.guides.grammar.automaton import Automaton, State, build_rules
 from jackstay.guides.grammar.expr import (
     NOTHING,
@@ -23,6 +24,8 @@ from jackstay.guides.schema.numbers import NOT_WHOLE, spell_multiples, spell_ran
 from jackstay.guides.schema.shape import NUMBERS, Bound, Scalar, Shape
 from jackstay.guides.schema.strings import FREE_CHAR, Language, escape, needs_escapes, read_language
 
+_WORDS = [Scalar.of(value) for value in (None, True, False)]
+
 # Where strings are written out state by state, each costs xgrammar a pass over the vocabulary.
 _MAX_COUNTED_CHARS = 256
 _MAX_STATES_PER_STRING = 600
@@ -34,21 +37,24 @@ class ScalarBuilder:
     has_lexer: bool
     """Whether the engine has a lexer, which counts and intersects. If not, strings are rules."""
     rules: list[Rule] = field(default_factory=list)
-    unmasked: list[Unmasked] = field(default_factory=list)
+    unmasked: list[Keyword] = field(default_factory=list)
+    _numbers: dict[Hashable, Expr] = field(default_factory=dict)
     _strings: dict[tuple[Language, str], Expr] = field(default_factory=dict)
     _string_states: dict[tuple[bool, str], dict[State, Rule]] = field(default_factory=dict)
 
     def build(self, shape: Shape, place: str) -> Expr:
         if shape.values is not None:
             return token(alt(*map(spell, self.list_values(shape))))
-        words = [Scalar.of(value) for value in (None, True, False)]
-        options = [spell(w) for w in words if w.type in shape.types and w not in shape.excluded]
+        options = [spell(w) for w in _WORDS if w.type in shape.types and w not in shape.excluded]
         if shape.types & NUMBERS:
-            options.append(self._build_number(shape))
+            key = (shape.types & NUMBERS, shape.low, shape.high, shape.divisors, shape.excluded)
+            if key not in self._numbers:
+                self._numbers[key] = self._build_number(shape)
+            options.append(self._numbers[key])
         if "string" in shape.types:
             language, unmasked = read_language(shape)
             self.unmasked += unmasked
-            options.append(self.build_string(language, Unmasked("pattern", place)))
+            options.append(self.build_string(language, Keyword("pattern", place)))
         return alt(*options)
 
     def list_values(self, shape: Shape) -> list[Scalar]:
@@ -56,7 +62,7 @@ class ScalarBuilder:
         patterns = []
         for regex, must_match, place in shape.patterns:
             if regex.unmasked:
-                self.unmasked.append(Unmasked("pattern", place))
+                self.unmasked.append(Keyword("pattern", place))
             if must_match or not regex.unmasked:
                 patterns.append((Automaton([regex.anywhere]), must_match))
 
@@ -89,7 +95,7 @@ class ScalarBuilder:
         if shape.divisors:
             rules = spell_multiples(automaton, [divisor for divisor, _ in shape.divisors])
             if rules is None:
-                self.unmasked += [Unmasked("multipleOf", place) for _, place in shape.divisors]
+                self.unmasked += [Keyword("multipleOf", place) for _, place in shape.divisors]
         if rules is None and "integer" in shape.types:
             return token(spellings)
         rules = rules or build_rules(
@@ -99,7 +105,7 @@ class ScalarBuilder:
         self.rules += rules
         return rules[0]
 
-    def build_string(self, language: Language, origin: Unmasked, suffix: str = "") -> Expr:
+    def build_string(self, language: Language, origin: Keyword, suffix: str = "") -> Expr:
         """A quoted string and then `suffix`. `origin` is blamed if it comes out loose."""
         if (language, suffix) not in self._strings:
             if language.is_empty():
@@ -111,7 +117,7 @@ class ScalarBuilder:
             self._strings[language, suffix] = string
         return self._strings[language, suffix]
 
-    def _write_out(self, language: Language, origin: Unmasked, ending: str) -> Expr:
+    def _write_out(self, language: Language, origin: Keyword, ending: str) -> Expr:
         """The rest of a string after its quote, loosened until it has few enough states.
 
         xgrammar computes ahead of time the masks of rules that end with the closing quote. Any
@@ -131,7 +137,7 @@ class ScalarBuilder:
             keyword, looser = origin.keyword, replace(language, excludes=())
         else:
             keyword, looser = origin.keyword, Language(language.includes[:-1])
-        self.unmasked.append(Unmasked(keyword, origin.place))
+        self.unmasked.append(Keyword(keyword, origin.place))
         return self._write_out(looser, origin, ending)
 
     def _build_states(self, language: Language, ending: str) -> Rule | None:

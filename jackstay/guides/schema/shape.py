@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any, NamedTuple
 
-from jackstay.guides.compiled import Unmasked
+from jackstay.guides.compiled import Keyword
 from jackstay.guides.grammar.automaton import Automaton
 from jackstay.guides.grammar.regex_reader import Regex
 from jackstay.guides.schema.document import Node
@@ -64,7 +64,7 @@ class MemberRule:
 class Condition(NamedTuple):
     """A schema that splits a shape, and so waits until all else is known."""
 
-    origin: Unmasked
+    origin: Keyword
     node: Node
     is_negated: bool = False
 
@@ -100,7 +100,7 @@ class Shape:
 
     conditions: tuple[Condition, ...] = ()
     met: frozenset[Condition] = frozenset()
-    unmasked: tuple[tuple[frozenset[str], Unmasked], ...] = ()
+    unmasked: tuple[tuple[frozenset[str], Keyword], ...] = ()
     """What was left out, with the types that it concerns."""
 
     def copy(self) -> "Shape":
@@ -108,7 +108,7 @@ class Shape:
         twin.__dict__.update(self.__dict__)
         return twin
 
-    def leave_out(self, origin: Unmasked, types: frozenset[str] = ALL_TYPES) -> None:
+    def leave_out(self, origin: Keyword, types: frozenset[str] = ALL_TYPES) -> None:
         self.unmasked += ((types, origin),)
 
     def list_values(self) -> list[Scalar]:

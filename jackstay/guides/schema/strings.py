@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 
-from jackstay.guides.compiled import Unmasked
+from jackstay.guides.compiled import Keyword
 from jackstay.guides.grammar.automaton import Automaton, holds
 from jackstay.guides.grammar.expr import (
     ANY_CHAR,
@@ -82,7 +82,7 @@ class Language:
         return Automaton(self.list_includes(), self.excludes)
 
 
-def read_language(shape: Shape) -> tuple[Language, list[Unmasked]]:
+def read_language(shape: Shape) -> tuple[Language, list[Keyword]]:
     """The strings of a shape, and the keywords that had to be left out."""
     includes: list[Expr] = []
     unmasked = []
@@ -93,7 +93,7 @@ def read_language(shape: Shape) -> tuple[Language, list[Unmasked]]:
         for expr, is_wanted in lookaheads:
             (includes if is_wanted else excludes).append(expr)
         if len(regex.unmasked) > len(lookaheads):
-            unmasked.append(Unmasked("pattern", place))
+            unmasked.append(Keyword("pattern", place))
         if must_match:
             includes.insert(0, regex.anywhere)
         elif not regex.unmasked:
@@ -102,7 +102,7 @@ def read_language(shape: Shape) -> tuple[Language, list[Unmasked]]:
         if mask := find_format_mask(name):
             includes.append(mask)
         else:
-            unmasked.append(Unmasked("format", place))
+            unmasked.append(Keyword("format", place))
     if shape.values is not None:
         includes.append(alt(*(text(v) for kind, v in shape.list_values() if kind == "string")))
     return Language(tuple(includes), tuple(excludes), shape.min_length, shape.max_length), unmasked

@@ -1,7 +1,9 @@
 """The final check for JSON: jsonschema-rs, kept offline and within a time limit."""
 
+import itertools
 import json
 import math
+from collections.abc import Callable, Iterator
 from decimal import Decimal
 from typing import Any
 
@@ -10,7 +12,13 @@ import jsonschema_rs
 from jackstay.errors import CheckFailedError, GuideError
 from jackstay.guides.limits import OutOfTimeError, compute_time_left_s
 from jackstay.guides.patterns import Pattern
-from jackstay.guides.schema.document import REFERENCES, Document, find_draft, load_json
+from jackstay.guides.schema.document import (
+    REFERENCES,
+    Document,
+    find_draft,
+    load_json,
+    refuse_constant,
+)
 from jackstay.guides.schema.formats import KNOWN_FORMATS
 
 _VALIDATORS: dict[int, Any] = {
@@ -21,7 +29,22 @@ _VALIDATORS: dict[int, Any] = {
     4: jsonschema_rs.Draft4Validator,
 }
 _CLOCK_KEYWORD = "x-jackstay-clock"
-_BRANCHING = frozenset(("allOf", "anyOf", "oneOf", "if", "not", *REFERENCES))
+_BRANCHING = frozenset(
+    (
+        "allOf",
+        "anyOf",
+        "oneOf",
+        "if",
+        "patternProperties",
+        "contains",
+        "dependencies",
+        "dependentSchemas",
+        *REFERENCES,
+    )
+)
+"""The keywords with which one value can be visited more than once."""
+_PATTERN_OPTIONS = jsonschema_rs.FancyRegexOptions(backtrack_limit=100_000)
+_MAX_FLOAT_CHARS = 16
 _MAX_MESSAGE_CHARS = 300
 
 
@@ -43,22 +66,8 @@ class SchemaValidator:
         schema = load_json(source, "the schema")
         if not isinstance(schema, dict | bool):
             raise GuideError("a schema must be a JSON object")
-        try:
-            self._read(schema)
-        except OutOfTimeError:
-            raise
-        except GuideError as error:
-            if not _drop_inner_identifiers(schema):
-                raise
-            try:
-                self._read(schema)
-            except GuideError:
-                raise error from None
-
-    def _read(self, schema: Any) -> None:
-        declared = find_draft(schema)
         errors = []
-        for draft in [declared] if declared else _VALIDATORS:
+        for draft in _list_readings(schema):
             self.document = Document(schema, draft)
             try:
                 self._validator = self._build(draft)
@@ -91,24 +100,29 @@ class SchemaValidator:
                 if isinstance(instance, str) and not patterns[self._source].is_in(instance):
                     raise ValueError(f"{json.dumps(instance)} does not match {self._source}")
 
-        schema = document.root.schema
-        if isinstance(schema, dict):
-            if find_draft(schema) is None:
-                schema.pop("$schema", None)
-            for node in list(document.root.walk()):
-                if not node.keywords.keys().isdisjoint(_BRANCHING):
-                    node.schema[_CLOCK_KEYWORD] = True
+        key_patterns = set()
+        for node in document.list_reachable():
+            if not node.keywords.keys().isdisjoint(_BRANCHING):
+                node.schema[_CLOCK_KEYWORD] = True
+            if isinstance(sources := node.keywords.get("patternProperties"), dict):
+                key_patterns |= {
+                    s for s in sources if document.read_pattern(s, node.place).unmasked
+                }
+        self._key_probes = [
+            _VALIDATORS[2020]({"pattern": source}, pattern_options=_PATTERN_OPTIONS)
+            for source in key_patterns
+        ]
         return _VALIDATORS[draft](
-            schema,
+            document.root.schema,
             offline=True,
             validate_formats=True,
             formats=KNOWN_FORMATS,
             keywords={"pattern": PatternKeyword, _CLOCK_KEYWORD: _Clock},
-            pattern_options=jsonschema_rs.FancyRegexOptions(backtrack_limit=100_000),
+            pattern_options=_PATTERN_OPTIONS,
         )
 
     def check(self, text: str) -> None:
-        value = parse_reply(text)
+        value = _parse_reply(text, self._probe_keys if self._key_probes else None)
         try:
             self._validator.validate(value)
         except jsonschema_rs.ValidationError as error:
@@ -121,30 +135,47 @@ class SchemaValidator:
         except ValueError as error:
             raise CheckFailedError(f"the text cannot be checked: {error}") from None
 
+    def _probe_keys(self, members: dict[str, Any]) -> dict[str, Any]:
+        """Under `patternProperties`, the library takes a regex that gave up for a mismatch."""
+        for probe, key in itertools.product(self._key_probes, members):
+            if compute_time_left_s() < 0 or any(
+                isinstance(error.kind, jsonschema_rs.ValidationErrorKind.BacktrackLimitExceeded)
+                for error in probe.iter_errors(key)
+            ):
+                raise OutOfTimeError("a regex of `patternProperties` takes too long on a key")
+        return members
 
-def _drop_inner_identifiers(schema: Any) -> bool:
-    """Tools that bundle schemas often leave an `id` on each part, and still refer from the root."""
-    inner = list(Document(schema, 2020).root.walk())[1:] if isinstance(schema, dict) else []
-    found = [
+
+def _list_readings(schema: Any) -> Iterator[int]:
+    """The drafts to try, with the schema mended in place when they have all failed."""
+    drafts = list(_VALIDATORS)
+    if declared := find_draft(schema):
+        # Drafts 4 to 7 mean the same by what they share, and real schemas mix them.
+        drafts = [declared, *(each for each in (7, 6, 4) if declared <= 7 and each != declared)]
+    if isinstance(schema, dict):
+        schema.pop("$schema", None)
+    yield from drafts
+    # Tools that bundle schemas often leave an id on each part, and still refer from the root.
+    identifiers = [
         (node.schema, key)
-        for node in inner
+        for node in list(Document(schema, 2020).root.walk())[1:]
         for key in ("id", "$id")
         if isinstance(node.schema.get(key), str) and not node.schema[key].startswith("#")
     ]
-    for part, key in found:
+    for part, key in identifiers:
         del part[key]
-    return bool(found)
+    yield from drafts if identifiers else ()
 
 
-def parse_reply(text: str) -> Any:
-    def refuse(constant: str) -> None:
-        raise ValueError(f"{constant} is not a JSON value")
-
+def _parse_reply(text: str, object_hook: Callable[[dict[str, Any]], Any] | None) -> Any:
     def parse_float(literal: str) -> float | Decimal:
-        return number if math.isfinite(number := float(literal)) else Decimal(literal)
+        fits = len(literal) <= _MAX_FLOAT_CHARS and math.isfinite(float(literal))
+        return float(literal) if fits else Decimal(literal)
 
     try:
-        return json.loads(text, parse_float=parse_float, parse_constant=refuse)
+        return json.loads(
+            text, object_hook=object_hook, parse_float=parse_float, parse_constant=refuse_constant
+        )
     except (ValueError, ArithmeticError, RecursionError) as error:
         raise CheckFailedError(f"the text is not valid JSON: {error}") from None
 

@@ -1,0 +1,89 @@
+"""Reads just enough of a Lark grammar to refuse what llguidance would accept and then trip on."""
+
+import json
+import re
+
+from jackstay.errors import GuideError
+from jackstay.guides.grammar.expr import NOTHING, Expr, Rule, alt, optional, seq, text
+from jackstay.guides.grammar.rules import prune
+from jackstay.guides.grammar.scanner import Scanner
+
+_SPACE = re.compile(r"(?:\s|(?:#|//)[^\n]*+)*+")
+_NAME = r"[A-Za-z_][\w-]*+(?:::(?:_|\w++(?:\([^)]*+\))?))?"
+_DEFINITION = re.compile(rf"[?!]?({_NAME})(?:\.-?\d++)?(\[[^\]\n]*+\])?[ \t]*+:(?!:)")
+_REFERENCE = re.compile(_NAME)
+_LITERAL = re.compile(r'"(?:[^"\\\n]|\\.)*+"i?|/(?:[^/\\]|\\.)++/[a-z]*+', re.S)
+_SPECIAL_TOKEN = re.compile(r"<[^<>\s]++>")
+_EMBEDDED_JSON = re.compile(r"%(?!lark)\w++\s*+(?=\{)")
+_STATEMENT = re.compile(r"%(?:import|ignore|declare|override|if)\b[^\n]*+|->\s*+[\w-]++")
+_OPTIONAL = re.compile(r"[?*]|\{\s*+0?\s*+,[^}]*+\}|\{\s*+0\s*+\}|~\s*+0\b(?:\.\.\d++)?")
+_UNSUPPORTED_OPTION = re.compile(r"\b(max_tokens|temperature|stop)\s*=")
+_TERMINAL = text("t")
+
+
+def screen_lark(source: str) -> None:
+    """Syntax is left to llguidance: what is not understood here counts as some text."""
+    _Reader(source).screen()
+
+
+class _Reader(Scanner):
+    def __init__(self, source: str) -> None:
+        super().__init__(source)
+        self._rules: dict[str, Rule] = {}
+
+    def describe(self, position: int) -> str:
+        return f"bad Lark at line {self.source.count(chr(10), 0, position) + 1}"
+
+    def screen(self) -> None:
+        self._read_options()
+        while self.peek():
+            if definition := self.scan(_DEFINITION):
+                if option := _UNSUPPORTED_OPTION.search(definition[2] or ""):
+                    raise self.fail(f"{option[1]} is not supported: it is no property of the text")
+                rule = self._find_rule(definition[1])
+                rule.body = self._read_options()
+            else:
+                self.take()
+                self._read_options()
+        prune(NOTHING, list(self._rules.values()))
+        if dead := [name for name, rule in self._rules.items() if rule.body is NOTHING]:
+            raise GuideError(f"the grammar has a dead end: {', '.join(dead[:10])} can never end")
+
+    def _find_rule(self, name: str) -> Rule:
+        # What a rule with a parameter can do depends on that, which is not followed here.
+        return Rule() if "::" in name else self._rules.setdefault(name, Rule(_TERMINAL))
+
+    def _read_options(self) -> Expr:
+        options: list[list[Expr]] = [[]]
+        while self.scan(_SPACE) and self.peek() not in ("", ")", "]"):
+            if _DEFINITION.match(self.source, self.position) and self._starts_line():
+                break
+            if self.skip("|"):
+                options.append([])
+            elif options[-1] and self.scan(_OPTIONAL):
+                options[-1][-1] = optional(options[-1][-1])
+            elif not self.skip("+"):
+                options[-1].append(self._read_atom())
+        return alt(*(seq(*items) for items in options))
+
+    def _starts_line(self) -> bool:
+        return not self.source[
+            self.source.rfind("\n", 0, self.position) + 1 : self.position
+        ].strip()
+
+    def _read_atom(self) -> Expr:
+        if name := self.scan(_REFERENCE):
+            return _TERMINAL if "::" in name[0] else self._find_rule(name[0])
+        if token := self.scan(_SPECIAL_TOKEN):
+            raise self.fail(f"a reply is text, and cannot hold the special token {token[0]}")
+        if self.scan(_EMBEDDED_JSON):
+            try:
+                self.position = json.JSONDecoder().raw_decode(self.source, self.position)[1]
+            except ValueError as error:
+                raise self.fail(f"the JSON is not valid: {error}") from None
+        elif not (self.scan(_LITERAL) or self.scan(_STATEMENT)) and (char := self.take()) in "([":
+            inside = self._read_options()
+            if self.peek() in (")", "]"):
+                self.take()
+            return inside if char == "(" else optional(inside)
+        return _TERMINAL

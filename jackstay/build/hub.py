@@ -44,10 +44,10 @@ def _list_files(hub_id: str, folder: Path, weights: bool, trust_remote_code: boo
     """The commit's files. The list is stored first, so that a broken download gets finished."""
     listing = cache_dir() / "listings" / folder.name
     present = files.list_files(folder)
-    is_usable = files.has_vocabulary(present) and (
-        not weights or files.weights_entry(present) is not None
-    )
-    if not listing.exists() and is_usable and not trust_remote_code and _lacks_nothing(folder):
+    entry = files.weights_entry(present) or ""
+    is_usable = files.has_vocabulary(present) and bool(entry or not weights)
+    is_best = not trust_remote_code and (not weights or ".safetensors" in entry)
+    if not listing.exists() and is_usable and is_best and _lacks_nothing(folder):
         return present
 
     def ask_hub() -> str:

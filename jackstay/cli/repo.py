@@ -31,6 +31,7 @@ def repo(
     from jackstay.repository.render import check_output, write_repository
     from jackstay.repository.summary import summarize
 
+    output = output.expanduser()
     check_output(output)
     deployment = prepare(model, settings)
     write_repository(deployment, output)

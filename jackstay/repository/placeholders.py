@@ -58,7 +58,11 @@ def fill_placeholders(template: str, values: Mapping[str, str]) -> str:
             name = match[1] or match[2]
             if name not in known:
                 return match[0] if name else "$"
-            return escape(known[name]) if span.lastgroup else known[name]
+            if span.lastgroup:
+                return escape(known[name])
+            if not known[name].strip():
+                raise SetupError(f"The value of {name} is empty. Is a shell variable unset?")
+            return known[name]
 
         return _PLACEHOLDER.sub(fill, span[0])
 
@@ -70,9 +74,6 @@ def fill_file(path: Path, values: Mapping[str, str], in_place: bool) -> str:
     try:
         template = path.read_text(encoding="utf-8-sig")
         text = fill_placeholders(template, values)
-        left = find_placeholders(text)
-        if ".pbtxt" in path.suffixes and all(placeholder.is_quoted for placeholder in left):
-            parse_config(text, f"Once filled, {path}")
         if in_place:
             _replace(path.resolve(), text)
     except (OSError, UnicodeError) as error:
@@ -80,9 +81,15 @@ def fill_file(path: Path, values: Mapping[str, str], in_place: bool) -> str:
     present = {placeholder.name for placeholder in find_placeholders(template)}
     for key in sorted(values.keys() - present):
         report(f"{path}: {key} was not set, as it has no placeholder left")
+    left = find_placeholders(text)
     for name, line, is_quoted in left:
         consequence = "" if is_quoted else "; Triton cannot load the file until it is filled"
         report(f"{path}:{line}: ${{{name}}} is left{consequence}")
+    if ".pbtxt" in path.suffixes and all(placeholder.is_quoted for placeholder in left):
+        try:
+            parse_config(text, path)
+        except SetupError as fault:  # The template may be a fragment, or meant for a newer Triton.
+            report(f"warning: {fault}")
     return text
 
 

@@ -41,7 +41,7 @@ def prepare(model: str | Path, settings: ModelSettings) -> Deployment:
     """Choose the backend, and build or adopt what it loads."""
     checkpoint = fetch_configs(model, settings)
     backend = choose_backend(checkpoint, settings, settings.engine_dir)
-    _refuse_foreign_flags(backend, settings)
+    refuse_foreign_flags(backend, settings)
     if settings.engine_dir:
         built = _adopt(settings.engine_dir.expanduser().resolve(), checkpoint, backend, settings)
     else:
@@ -64,7 +64,7 @@ def prepare(model: str | Path, settings: ModelSettings) -> Deployment:
     )
 
 
-def _refuse_foreign_flags(backend: Backend, settings: ModelSettings) -> None:
+def refuse_foreign_flags(backend: Backend, settings: ModelSettings) -> None:
     if flags := to_flags(settings.gpu if backend == "cpu" else settings.cpu):
         raise SetupError(f"{flags[0].partition('=')[0]} is not for the {backend} backend.")
     if settings.gpu.grammar_engine != "xgrammar" and backend != "pytorch":

@@ -10,11 +10,8 @@ from jackstay.repository.settings import SETTINGS_FILE, TOKENIZER_INFO_FILE, Dep
 from jackstay.repository.templates import render_template
 
 _STAGING = ".jackstay-staging"
-_TEXT_MODELS = (
-    "tensorrt_llm_bls/config.pbtxt",
-    "tensorrt_llm_bls/1/model.py",
-    "ensemble/config.pbtxt",
-)
+# Stored repositories import these modules, so they must stay where they are.
+_TEXT_MODELS = {"tensorrt_llm_bls": "jackstay.server.model", "ensemble": "jackstay.server.relay"}
 _TOKEN_MODEL = Path("tensorrt_llm", "config.pbtxt")
 
 
@@ -47,10 +44,12 @@ def _render(deployment: Deployment, output: Path) -> dict[Path, bytes]:
     """The files in the order of writing. The first marks the folder as ours."""
     values = {"deployment": deployment, "inputs": wire.INPUTS, "outputs": wire.OUTPUTS}
     files = {SETTINGS_FILE: f"{deployment.model_dump_json(indent=2)}\n".encode()}
-    for name in _TEXT_MODELS:
-        files[Path(name)] = render_template(name, **values).encode()
-    # Triton needs the version's folder, and git and image builders drop an empty one.
-    files[Path("ensemble", "1", ".keep")] = b""
+    for model_name, module in _TEXT_MODELS.items():
+        for name in ("config.pbtxt", "1/model.py"):
+            text = render_template(
+                f"text_model/{name}", model_name=model_name, module=module, **values
+            )
+            files[Path(model_name, name)] = text.encode()
     if deployment.backend == "cpp":
         files |= _render_token_model(deployment, output)
     return files

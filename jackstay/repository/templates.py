@@ -34,7 +34,7 @@ def parse_config(text: str, source: str | Path) -> ModelConfig:
 
 def escape(text: str) -> str:
     """Text as it stands between the quotes of a protobuf string."""
-    return text_encoding.CEscape(text.encode(), as_utf8=False)
+    return text_encoding.CEscape(text, as_utf8=True)
 
 
 def _to_literal(value: Any) -> str:

@@ -96,8 +96,7 @@ def test_the_tensors_are_nvidias(repo, make_engine):
         assert by_name(TEXT_INPUTS).items() <= declared(configs[name].input).items()
         assert declared(configs[name].output)["text_output"] == ("STRING", (-1,))
     assert config.backend == "tensorrtllm"
-    assert config.model_transaction_policy.decoupled
-    assert configs["tensorrt_llm_bls"].model_transaction_policy.decoupled
+    assert all(config.model_transaction_policy.decoupled for config in configs.values())
 
 
 def test_guides_are_on_and_the_engine_stays_in_place(repo, make_engine, llama, monkeypatch):

@@ -114,7 +114,7 @@ def test_values_with_commas_colons_and_quotes_stay_text():
         ("triton_max_batchsize:8", "no placeholder named 'triton_max_batchsize'"),
         ("triton_max_batch_size:0,1", "not key:value"),
         (":8", "not key:value"),
-        ("triton_max_batch_size:", "no valid Triton model config"),
+        ("triton_max_batch_size:", "triton_max_batch_size is empty"),
     ],
 )
 def test_a_mistake_is_named_and_the_file_is_kept(tmp_path, substitutions, message):
@@ -123,6 +123,13 @@ def test_a_mistake_is_named_and_the_file_is_kept(tmp_path, substitutions, messag
     with pytest.raises(SetupError, match=message):
         fill_file(path, parse_substitutions(substitutions), in_place=True)
     assert path.read_text() == BATCH
+
+
+def test_a_result_that_triton_cannot_parse_is_reported(tmp_path, capsys):
+    path = tmp_path / "config.pbtxt"
+    path.write_text(BATCH)
+    fill_file(path, {"triton_max_batch_size": "many"}, in_place=False)
+    assert "no valid Triton model config: 1:17" in capsys.readouterr().err
 
 
 def test_a_key_that_was_filled_before_is_reported(tmp_path, capsys):

@@ -136,7 +136,7 @@ def test_a_repository_from_before_newer_tensors_still_serves(
         INPUTS=dict(list(wire.INPUTS.items())[:-1]), OUTPUTS=dict(list(wire.OUTPUTS.items())[:-1])
     )
     monkeypatch.setattr("jackstay.repository.render.wire", older)
-    jackstay("repo", llama, "-o", tmp_path / "out", "--kv-cache-mib", 8)
+    jackstay("repo", llama, "-o", tmp_path / "out", "--kv-cache-mib", 8, "--threads", 1)
     ports = {f"{name}_port": 0 for name in ("http", "grpc", "metrics", "openai")}
     plan = plan_launch(tmp_path / "out", ServerOptions(**ports, openai=False, hang_timeout_s=120))
     request = dict(zip(inputs, ["Hot?", 20, "regex", "yes|no"], strict=True))

@@ -57,6 +57,17 @@ def build_on(base: str, venv: Path) -> None:
     link.write_text(f"import site; list(map(site.addsitedir, {ask(base, LIST_SITES)}))\n")
 
 
+def install_with_cpu_torch(python: Path, project: list[str]) -> bool:
+    """Where pip has only torch's CUDA build, of several gigabytes, try uv for the CPU build."""
+    pip = [str(python), "-m", "pip"]
+    offer = subprocess.run([*pip, "index", "versions", "torch"], capture_output=True, text=True)
+    if "+cpu" in offer.stdout or "INSTALLED" in offer.stdout:
+        return False
+    uv = [str(python), "-m", "uv", "pip", "install", "--python", str(python), "--compile-bytecode"]
+    commands = [[*pip, "install", "uv"], [*uv, "--torch-backend", "cpu", *project]]
+    return all(subprocess.call(command) == 0 for command in commands)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("venv", type=Path)
@@ -77,8 +88,9 @@ def main() -> None:
             subprocess.check_call([find_cpu_python(flags.python), "-m", "venv", flags.venv])
     extras = ["server" if has_tensorrt_llm and flags.backend != "cpu" else "cpu"]
     extras += ["dev"] * flags.dev
-    install = [python, "-m", "pip", "install", "--editable", f"{ROOT}[{','.join(extras)}]"]
-    sys.exit(subprocess.call(install))
+    project = ["--editable", f"{ROOT}[{','.join(extras)}]"]
+    if has_tensorrt_llm or not install_with_cpu_torch(python, project):
+        sys.exit(subprocess.call([python, "-m", "pip", "install", *project]))
 
 
 if __name__ == "__main__":

@@ -27,12 +27,11 @@ def serve(
         An alias such as tinyllama, a hub id or a folder.
     """
     from jackstay.launch.serve import serving
-    from jackstay.launch.summary import summarize
     from jackstay.launch.supervisor import interrupt_on_signals
 
     interrupt_on_signals()
     with serving(model, settings, options) as server:
-        print(summarize(server.plan), flush=True)
+        print(server.summarize(), flush=True)
         server.watch()
 
 

@@ -209,7 +209,7 @@ def _check_gpus(needs: Needs) -> str | None:
 
 
 def _check_shared_memory(needs: Needs) -> str:
-    needed_mib = _MULTI_GPU_SHARED_MEMORY_MIB if needs.world_size > 1 else 2 * SHARED_MEMORY_MIB
+    needed_mib = _MULTI_GPU_SHARED_MEMORY_MIB if needs.world_size > 1 else 3 * SHARED_MEMORY_MIB
     free = shutil.disk_usage(SHARED_MEMORY).free if SHARED_MEMORY.is_dir() else 0
     if free < needed_mib << 20:
         raise SetupError(

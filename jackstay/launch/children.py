@@ -29,8 +29,12 @@ class Child:
         env: dict[str, str],
         cwd: Path | None = None,
         hide_cpu_noise: bool = False,
+        secret: str | None = None,
     ) -> None:
+        """`secret` is kept out of the log, where wrappers and errors echo the command line."""
         self.name = name
+        self._hide_cpu_noise = hide_cpu_noise
+        self._secret = secret
         # In a session of its own, Ctrl-C reaches the supervisor alone, which decides the order.
         self.process = subprocess.Popen(
             command,
@@ -45,7 +49,7 @@ class Child:
         )
         workspace.adopt(self.process.pid)
         self._log: deque[str] = deque(maxlen=1000)
-        self._relay = threading.Thread(target=self._relay_log, args=[hide_cpu_noise], daemon=True)
+        self._relay = threading.Thread(target=self._relay_log, daemon=True)
         self._relay.start()
 
     @property
@@ -77,11 +81,13 @@ class Child:
                 return message.partition("\n\nAt:")[0]
         return "\n".join(errors[:3] or list(self._log)[-5:])
 
-    def _relay_log(self, hide_cpu_noise: bool) -> None:
+    def _relay_log(self) -> None:
         assert self.process.stdout
         with self.process.stdout as output:
             for line in map(str.rstrip, output):
-                if not (hide_cpu_noise and _CPU_NOISE.search(line)):
+                if self._secret:
+                    line = line.replace(self._secret, "***")
+                if not (self._hide_cpu_noise and _CPU_NOISE.search(line)):
                     self._log.append(line)
                     with suppress(OSError):  # nobody reads our output any more
                         report(line)

@@ -17,11 +17,11 @@ def resolve_ports(options: ServerOptions) -> ServerOptions:
         # Named ports first, so that none of them is picked for a 0.
         for name, port in sorted(options.ports.items(), key=lambda item: item[1] == 0):
             if twin := next((other for other in ports if ports[other] == port), None):
-                raise SetupError(f"{_flag(twin)} and {_flag(name)} are both {port}.")
+                raise SetupError(f"{flag_name(twin)} and {flag_name(name)} are both {port}.")
             try:
                 listener = held.enter_context(socket.create_server((host, port), family=family))
             except OSError as error:
-                raise SetupError(_explain(error, host, port, _flag(name))) from error
+                raise SetupError(_explain(error, host, port, flag_name(name))) from error
             ports[name] = listener.getsockname()[1]
     return options.model_copy(update={"host": host, **ports})
 
@@ -55,5 +55,5 @@ def _explain(error: OSError, host: str, port: int, flag: str) -> str:
     return f"Cannot listen on {host} with {flag} {port}: {error.strerror}"
 
 
-def _flag(name: str) -> str:
+def flag_name(name: str) -> str:
     return f"--{name.replace('_', '-')}"

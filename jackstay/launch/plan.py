@@ -12,7 +12,7 @@ from jackstay.launch.triton import Triton, python_environment
 from jackstay.repository.settings import Deployment
 
 SHARED_MEMORY_MIB = 16
-"""What our Python model takes at first. It grows with the requests in flight."""
+"""What each of our two Python models takes at first. It grows with the requests in flight."""
 
 _STAY_LOCAL = {"HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "1", "TRTLLM_NO_USAGE_STATS": "1"}
 # On a CPU every core belongs to the model; other libraries' pools would only spin beside it.
@@ -144,4 +144,9 @@ class Plan:
             return []
         hosts = ",".join(f"{node}:{self.world_size // len(nodes)}" for node in nodes)
         passed = ";".join(["PATH", "PYTHONPATH", "LD_LIBRARY_PATH", *_STAY_LOCAL])
-        return ["--host", hosts, "--mca", "mca_base_env_list", passed]
+        return [
+            *("--host", hosts),
+            *("--mca", "mca_base_env_list", passed),
+            # Else Open MPI cuts a name at its first dot.
+            *("--mca", "orte_keep_fqdn_hostnames", "true"),
+        ]

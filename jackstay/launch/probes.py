@@ -1,5 +1,6 @@
 """The questions that the supervisor asks of its server over HTTP."""
 
+import json
 import re
 
 import httpx
@@ -51,13 +52,19 @@ class Probes:
         if not re.fullmatch(_PROOF["guided_decoding_guide"], reply.get("text_output", "")):
             raise errors.ServerError(f"A first guided request failed: {reply.get('error', reply)}")
 
-    def check_triton(self) -> None:
-        """Triton 2.51 stays "ready" when a Python model is dead, so the model itself is asked."""
-        if not self._plan.deployment:
-            if self._http.get(f"{self._triton}/v2/health/live").is_error:
-                raise errors.ServerError("Triton is no longer live.")
-        elif fault := self._generate("tensorrt_llm_bls", _HEALTH_PROBE).get("error"):
+    def ask_runtime(self) -> dict[str, int]:
+        """Its effective limits. Raises `ServerError` if it knows itself to be dead or stuck."""
+        reply = self._generate("ensemble", _HEALTH_PROBE)
+        if fault := reply.get("error"):
             raise errors.ServerError(f"The runtime failed: {errors.from_wire(fault)}")
+        return json.loads(reply["text_output"])
+
+    def check_triton(self) -> None:
+        """Triton 2.51 stays "ready" when a Python model is dead, so ours are asked themselves."""
+        if self._plan.deployment:
+            self.ask_runtime()
+        elif self._http.get(f"{self._triton}/v2/health/live").is_error:
+            raise errors.ServerError("Triton is no longer live.")
 
     def check_openai(self) -> None:
         self._http.get(f"{self._openai}/health/live")

@@ -16,7 +16,6 @@ from jackstay.launch.network import resolve_ports
 from jackstay.launch.options import ServerOptions
 from jackstay.launch.plan import Plan
 from jackstay.launch.repository import Repository
-from jackstay.launch.summary import summarize
 from jackstay.launch.supervisor import Server, running
 from jackstay.launch.triton import Triton
 from jackstay.launch.workspace import open_workspace
@@ -56,7 +55,7 @@ def plan_launch(
 
 def serve_plan(plan: Plan, announce: Callable[[str], None]) -> None:
     with open_workspace() as workspace, running(plan, workspace) as server:
-        announce(summarize(plan))
+        announce(server.summarize())
         server.watch()
 
 

@@ -4,9 +4,7 @@ import json
 import os
 import shlex
 
-from jackstay.build.engine_config import EngineConfig
 from jackstay.launch.plan import Plan
-from jackstay.repository.settings import Deployment
 
 _EXAMPLE = {
     "text_input": "What is the year after 2024? Answer:",
@@ -16,7 +14,7 @@ _EXAMPLE = {
 }
 
 
-def summarize(plan: Plan) -> str:
+def summarize(plan: Plan, limits: dict[str, int] | None) -> str:
     options, deployment = plan.options, plan.deployment
     http_url = plan.url("http", options.http_port)
     rows = {
@@ -24,8 +22,12 @@ def summarize(plan: Plan) -> str:
         "Triton gRPC": plan.url("grpc", options.grpc_port),
         "OpenAI API": options.openai and f"{plan.url('http', options.openai_port)}/v1",
         "Metrics": f"{plan.url('http', options.metrics_port)}/metrics",
-        "Limits": deployment and _describe_limits(deployment),
     }
+    if deployment and limits:
+        rows["Limits"] = (
+            f"{deployment.max_batch_size} sequences at once, of {limits['max_seq_len']} tokens; "
+            f"prompts of {limits['max_prompt_len']}"
+        )
     title = f"{deployment.model} ({deployment.backend})" if deployment else plan.repository
     curl = f"curl {shlex.quote(f'{http_url}/v2/models/ensemble/generate')}{_key_header()}"
     return "\n".join(
@@ -35,17 +37,6 @@ def summarize(plan: Plan) -> str:
             "Try it:",
             f"  {curl} -d {shlex.quote(json.dumps(_EXAMPLE))}",
         ]
-    )
-
-
-def _describe_limits(deployment: Deployment) -> str:
-    max_prompt_len = deployment.max_seq_len - 1
-    if deployment.engine_dir and deployment.backend != "cpu":
-        engine = EngineConfig.read(deployment.engine_dir)
-        max_prompt_len = min(max_prompt_len, engine.max_prompt_len)
-    return (
-        f"{deployment.max_batch_size} sequences at once, of {deployment.max_seq_len} tokens; "
-        f"prompts of {max_prompt_len}"
     )
 
 

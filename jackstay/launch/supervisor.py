@@ -17,12 +17,14 @@ from jackstay.launch.access import hide_key
 from jackstay.launch.children import Child
 from jackstay.launch.plan import Plan
 from jackstay.launch.probes import Probes
+from jackstay.launch.summary import summarize
 from jackstay.launch.triton import STUB
 from jackstay.launch.workspace import Workspace, is_alive, session_members
 
 _POLL_S = 0.1
 _WATCH_INTERVAL_S = 0.5
 _PROBE_INTERVAL_S = 2
+_GAUGE_LAG_S = 0.25
 _EXIT_GRACE_S = 3
 
 
@@ -77,6 +79,7 @@ class Server:
             # Python models import from the current folder. Others' configs hold relative paths.
             cwd=plan.repository if plan.deployment else None,
             hide_cpu_noise=plan.triton.is_from_wheel and not plan.options.verbose,
+            secret=self.api_key,
         )
         self._openai = None
         if plan.options.openai:
@@ -108,6 +111,9 @@ class Server:
         if self.plan.deployment:
             self._probes.prove_guides()
 
+    def summarize(self) -> str:
+        return summarize(self.plan, self._probes.ask_runtime() if self.plan.deployment else None)
+
     def watch(self) -> None:
         """Block until a process dies or hangs, and raise `ServerError` to say which."""
         self._keep_probing("Triton or its runtime", self._probes.check_triton)
@@ -132,19 +138,13 @@ class Server:
             self._openai.process.terminate()
             self._openai.wait(limit_s)
         self._drain_file.touch()
-        # The runtime of `cpp` is itself a client of Triton's gRPC port.
-        while (
-            self.plan.backend == "cpp" and self._triton.is_running and time.monotonic() < deadline
-        ):
-            self._triton.wait(_WATCH_INTERVAL_S)
-            if self._probes.is_idle():
-                break
+        # The signal fails readiness and closes the ports, but `cpp` is a client of its own Triton.
+        if self.plan.backend == "cpp":
+            self._wait_until_idle(deadline)
         self._terminate_leader()
         # Triton would also wait for idle connections, which clients keep open for minutes.
-        while self._triton.is_running and time.monotonic() < deadline:
-            self._triton.wait(_EXIT_GRACE_S if (was_idle := self._probes.is_idle()) else _POLL_S)
-            if was_idle and self._probes.is_idle():
-                break
+        self._wait_until_idle(deadline)
+        self._triton.wait(_EXIT_GRACE_S)
 
     def abort(self) -> None:
         """End Triton first: the OpenAI API then tells its clients that their requests failed."""
@@ -154,6 +154,13 @@ class Server:
             self._openai.process.terminate()
             self._openai.wait(_EXIT_GRACE_S)
             self._openai.kill()
+
+    def _wait_until_idle(self, deadline: float) -> None:
+        """The gauge lags, so it must read 0 twice."""
+        num_idle = 0
+        while num_idle < 2 and self._triton.is_running and time.monotonic() < deadline:
+            self._triton.wait(_GAUGE_LAG_S)
+            num_idle = num_idle + 1 if self._probes.is_idle() else 0
 
     def _keep_probing(self, name: str, check: Callable[[], None]) -> None:
         limit_s = self.plan.options.hang_timeout_s

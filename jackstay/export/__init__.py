@@ -1,0 +1,1 @@
+"""Container and Kubernetes files that run `jackstay serve` with the same settings."""

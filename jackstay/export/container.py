@@ -1,0 +1,134 @@
+"""One server in a container, described once for Docker, Compose and Kubernetes."""
+
+import re
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path, PurePosixPath
+
+from jackstay.build import machine
+from jackstay.build.engine_config import EngineConfig
+from jackstay.build.options import Backend, to_flags
+from jackstay.build.progress import report
+from jackstay.build.sources import find_hub_id
+from jackstay.errors import SetupError
+from jackstay.export.options import ExportOptions
+from jackstay.launch.network import flag_name
+from jackstay.launch.options import ServerOptions
+from jackstay.repository.prepare import ModelSettings, refuse_foreign_flags
+
+CACHE_DIR = PurePosixPath("/cache")
+CPU_USER_ID = 1000
+
+
+@dataclass(frozen=True)
+class Container:
+    name: str
+    image: str
+    command: list[str]
+    settings: ModelSettings
+    server: ServerOptions
+    export: ExportOptions
+    num_gpus: int
+    """On each node. 0 for the cpu backend."""
+    local_folders: dict[PurePosixPath, Path]
+    """Folders of this machine that the command names, by their path in the container."""
+
+    @property
+    def stop_timeout_s(self) -> int:
+        return round(self.server.drain_timeout_s) + 15
+
+    @property
+    def shared_memory_mib(self) -> int:
+        return 2048 if self.num_gpus else 512
+
+    @property
+    def readiness(self) -> tuple[str, str]:
+        """A port's name and a path. The OpenAI API's answer covers Triton too."""
+        if self.server.openai:
+            return "openai_port", "/health/ready"
+        return "http_port", "/v2/health/ready"
+
+
+def describe_container(
+    model: str, settings: ModelSettings, server: ServerOptions, export: ExportOptions
+) -> Container:
+    _check_options(server, export)
+    backend = settings.backend or _choose_backend(settings, export)
+    refuse_foreign_flags(backend or "cpp", settings)
+    num_gpus = _count_gpus(backend, settings, export.num_nodes)
+    folders: dict[PurePosixPath, Path] = {}
+
+    def mount(kind: str, folder: str | Path) -> str:
+        source = Path(folder).expanduser().resolve()
+        folders[target := CACHE_DIR / kind / source.name] = source
+        return str(target)
+
+    moved: dict[str, str | None] = {"backend": backend}
+    if settings.engine_dir:
+        moved["engine_dir"] = mount("engines", settings.engine_dir)
+    if settings.calibration_dataset and Path(settings.calibration_dataset).is_dir():
+        moved["calibration_dataset"] = mount("datasets", settings.calibration_dataset)
+    model = model if find_hub_id(model) else mount("models", model)
+    flags = to_flags(settings.model_copy(update=moved))
+    flags += to_flags(server.model_copy(update={"host": "0.0.0.0"}))
+    name = export.name or _name_after(model)
+    return Container(
+        name=name,
+        image=export.image or f"{name}:{metadata.version('jackstay')}",
+        command=["jackstay", "serve", model, *flags],
+        settings=settings,
+        server=server,
+        export=export,
+        num_gpus=num_gpus,
+        local_folders=folders,
+    )
+
+
+def _check_options(server: ServerOptions, export: ExportOptions) -> None:
+    if server.nodes:
+        raise SetupError("Kubernetes names the nodes. Pass --num-nodes in place of --nodes.")
+    for name, port in server.ports.items():
+        if port == 0 or list(server.ports.values()).count(port) > 1:
+            raise SetupError(f"{flag_name(name)} needs a fixed port of its own, not {port}.")
+    if export.min_replicas > export.max_replicas:
+        raise SetupError(f"--min-replicas is above --max-replicas, {export.max_replicas}.")
+
+
+def _choose_backend(settings: ModelSettings, export: ExportOptions) -> Backend | None:
+    """None leaves the choice among the GPU backends to the container, which knows the model."""
+    if export.num_nodes > 1:
+        report("Backend: pytorch, because the model spans nodes")
+        return "pytorch"
+    if settings.engine_dir:
+        is_for_gpus = not (settings.engine_dir.expanduser() / "engine.json").is_file()
+    else:
+        is_split = settings.tensor_parallel or settings.pipeline_parallel
+        is_for_gpus = bool(is_split or machine.visible_gpus())
+    if is_for_gpus:
+        report("Backend: the first that NVIDIA's container can run the model on")
+        return None
+    report("Backend: cpu, because nothing here points to a GPU. For GPUs, pass --backend.")
+    return "cpu"
+
+
+def _count_gpus(backend: Backend | None, settings: ModelSettings, num_nodes: int) -> int:
+    world_size = (settings.tensor_parallel or 1) * (settings.pipeline_parallel or 1)
+    if num_nodes > 1 and backend != "pytorch":
+        raise SetupError("--num-nodes needs --backend pytorch.")
+    if backend == "cpu":
+        if world_size > 1:
+            raise SetupError("--tensor-parallel and --pipeline-parallel need a GPU backend.")
+        return 0
+    if settings.engine_dir:
+        world_size = EngineConfig.read(settings.engine_dir.expanduser()).world_size
+    if world_size % num_nodes:
+        raise SetupError(
+            f"{world_size} rank(s) cannot be split over {num_nodes} nodes. "
+            "Set --tensor-parallel and --pipeline-parallel: their product is the number of GPUs."
+        )
+    return world_size // num_nodes
+
+
+def _name_after(model: str) -> str:
+    words = re.findall(r"[a-z0-9]+", PurePosixPath(model).name.lower())
+    return "-".join(["jackstay", *words])[:40].rstrip("-")

@@ -5,9 +5,10 @@ from typing import Any
 
 Message = dict[str, Any]
 
+# Not the usual "name": a small model confuses that key with a parameter of the same name.
 _INSTRUCTION = (
     "You can call these functions:\n{functions}\n"
-    'To call one, reply with only {{"name": <function name>, "arguments": <JSON object>}}. '
+    'To call one, reply with only {{"function": <function name>, "arguments": <JSON object>}}. '
     "If none is needed, or you have its result, answer in plain words."
 )
 
@@ -42,7 +43,7 @@ def _with_calls_as_text(message: Message) -> Message:
     if not message.get("tool_calls"):
         return message
     functions = [call["function"] for call in message["tool_calls"]]
-    calls = [_as_json({"name": f["name"], "arguments": f["arguments"]}) for f in functions]
+    calls = [_as_json({"function": f["name"], "arguments": f["arguments"]}) for f in functions]
     return {
         "role": message["role"],
         "content": "\n".join(filter(None, [message.get("content"), *calls])),

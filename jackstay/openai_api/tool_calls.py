@@ -4,7 +4,7 @@ A reply is written in steps. Each is one Triton request that goes on from the te
 the prefix cache holds:
 
     free text             until the model opens a call, in whichever way it was trained to
-    {"name": "…",         a choice among the functions
+    {"function": "…",     a choice among the functions
     "arguments": {…}}     that function's own schema
     free text again       in case the model opens another call
 """
@@ -141,11 +141,13 @@ class ToolTurn:
             self._written += f"{words}\n"
 
     async def _call(self, opening: Opening) -> AsyncGenerator[Delta]:
-        self._written += f'{opening.marker}\n{{"name": "' if opening.marker else '{"name": "'
+        # The form that goes with a trained marker, or else the one that `tool_prompt` teaches.
+        self._written += f'{opening.marker}\n{{"name": "' if opening.marker else '{"function": "'
         name = opening.name or await self._choose_function()
         if name is None:
             return
-        self._written += f'{name}", "arguments": '
+        # No space after the colon: as a token of its own, it is one that models have rarely seen.
+        self._written += f'{name}", "arguments":'
         # A weak model repeats itself, so a further call is held until it is known to be new.
         is_streamed = bool(self._request.stream) and not self._calls
         position, arguments, is_first = len(self._calls), "", True

@@ -65,7 +65,7 @@ def test_arguments_are_written_under_the_schema_however_a_call_opens(ask, model,
     free, arguments = model.requests[:2]
     assert free.guided_decoding_guide is None
     assert json.loads(free.tools) == TOOLS
-    assert arguments.reply_prefix == '{"name": "weather", "arguments": '
+    assert arguments.reply_prefix == '{"function": "weather", "arguments":'
     assert json.loads(arguments.guided_decoding_guide) == CITY
 
 
@@ -78,8 +78,8 @@ def test_words_and_two_calls_with_markers(ask, model):
     assert ask() == ("Let me see.", [("weather", OSLO), ("time", "{}")], "tool_calls")
     assert json.loads(model.requests[1].guided_decoding_guide) == [WEATHER, 'time",']
     assert model.requests[-1].reply_prefix == (
-        f'Let me see.\n<tool_call>\n{{"name": "weather", "arguments": {OSLO}}}\n</tool_call>\n'
-        '<tool_call>\n{"name": "time", "arguments": {}}'
+        f'Let me see.\n<tool_call>\n{{"name": "weather", "arguments":{OSLO}}}\n</tool_call>\n'
+        '<tool_call>\n{"name": "time", "arguments":{}}'
     )
 
 
@@ -145,7 +145,7 @@ def test_a_call_follows_from_the_thinking(scripted_sdk, model):
     message = reply.choices[0].message
     assert (message.reasoning, message.reasoning_content) == ("Oslo it is.", "Oslo it is.")
     assert (message.content, message.tool_calls[0].function.arguments) == (None, OSLO)
-    assert model.requests[1].reply_prefix == '<think>\nOslo it is.</think>\n\n{"name": "'
+    assert model.requests[1].reply_prefix == '<think>\nOslo it is.</think>\n\n{"function": "'
     assert [bool(request.thinking_end) for request in model.requests] == [True] + [False] * 3
 
 
@@ -180,5 +180,5 @@ def test_a_template_without_tools_still_shows_tools_calls_and_results():
     system, _, assistant, results = spell_out_tools(messages, TOOLS)
     assert system["content"].startswith("Be brief.")
     assert json.dumps(TOOLS[0]["function"]) in system["content"]
-    assert assistant["content"] == '{"name": "weather", "arguments": {"city": "Tromsø"}}'
+    assert assistant["content"] == '{"function": "weather", "arguments": {"city": "Tromsø"}}'
     assert results == {"role": "user", "content": "Result of weather: -4\nResult of time: noon"}

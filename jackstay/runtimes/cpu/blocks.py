@@ -76,7 +76,7 @@ class BlockPool:
         for block in shared:
             self._reusable.pop(block, None)
             self._holders[block] += 1
-        if match.partial_block in self._reusable:
+        if match.partial_block is not None and match.partial_block in self._reusable:
             self._reusable.move_to_end(match.partial_block)
         return self.grow(match.table, num_tokens)
 

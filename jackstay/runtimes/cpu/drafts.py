@@ -68,7 +68,7 @@ class Habits:
     """What the model has chosen after each short run of tokens, in any request."""
 
     def __init__(self) -> None:
-        self._followers: OrderedDict[tuple[int, ...], Counter[int]] = OrderedDict()
+        self._followers: OrderedDict[tuple[int, ...], dict[int, int]] = OrderedDict()
 
     def find(self, present: list[int], mask: Mask | None) -> Candidate | None:
         for context in _contexts(present, len(present)):
@@ -81,11 +81,11 @@ class Habits:
 
     def add(self, tokens: list[int], position: int, token: int) -> None:
         for context in _contexts(tokens, position):
-            followers = self._followers.setdefault(context, Counter())
+            followers = self._followers.setdefault(context, {})
             self._followers.move_to_end(context)
             if token not in followers and len(followers) == MAX_FOLLOWERS:
                 del followers[min(followers, key=followers.__getitem__)]
-            followers[token] += 1
+            followers[token] = followers.get(token, 0) + 1
         while len(self._followers) > MAX_HABITS:
             self._followers.popitem(last=False)
 

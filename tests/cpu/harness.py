@@ -1,0 +1,47 @@
+"""The real CPU runtime, without Triton around it."""
+
+import asyncio
+from contextlib import closing
+
+from jackstay.repository.settings import Deployment
+from jackstay.runtimes.cpu.options import CpuOptions
+from jackstay.runtimes.cpu.runner import Runner
+from jackstay.runtimes.cpu.runtime import CpuRuntime
+from jackstay.runtimes.protocol import Update
+
+
+def make_runner(engine_dir):
+    return Runner(engine_dir, CpuOptions(kv_cache_mib=128))
+
+
+def open_runtime(runner, prefix_cache=True, **options):
+    deployment = Deployment(
+        model="test",
+        backend="cpu",
+        checkpoint_dir="unused",
+        max_seq_len=2048,
+        prefix_cache=prefix_cache,
+        cpu=CpuOptions(**options),
+    )
+    return closing(CpuRuntime(runner, deployment))
+
+
+async def collect(runtime, job):
+    updates = [update async for update in runtime.generate(job)]
+    tokens = [token for update in updates for token in update.token_ids]
+    last = updates[-1]
+    return Update(tokens, last.finish_reason, last.num_cached_tokens, last.num_forced_tokens)
+
+
+def run_together(runtime, jobs):
+    async def run():
+        return await asyncio.gather(*(collect(runtime, job) for job in jobs))
+
+    return asyncio.run(run())
+
+
+def run_alone(runtime, jobs):
+    async def run():
+        return [await collect(runtime, job) for job in jobs]
+
+    return asyncio.run(run())

@@ -1,0 +1,83 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from jackstay.errors import RequestError
+from jackstay.runtimes.cpu.sampler import Sampler
+from jackstay.runtimes.protocol import Job, Sampling
+
+END = 3
+
+
+def pick(logits, reply=(), prompt=(0,), mask=None, **settings):
+    sampler = Sampler(Job(list(prompt), 10, (END,), Sampling(**settings)))
+    mask = None if mask is None else np.array(mask, bool)
+    return sampler.pick(np.array(logits, np.float32), mask, [*prompt, *reply])
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"temperature": 1.0},
+        {"temperature": 0.4},
+        {"temperature": 1.5, "top_k": 4},
+        {"temperature": 1.0, "top_p": 0.7},
+        {"temperature": 1.0, "min_p": 0.3},
+        {"temperature": 2.0, "top_k": 8, "top_p": 0.8, "min_p": 0.4},
+    ],
+    ids=str,
+)
+def test_draws_follow_the_distribution_of_transformers(settings):
+    logits = np.random.default_rng(1).standard_normal(12).astype(np.float32)
+    warp = transformers.LogitsProcessorList(
+        [
+            transformers.TemperatureLogitsWarper(settings["temperature"]),
+            transformers.TopKLogitsWarper(settings.get("top_k", 12)),
+            transformers.TopPLogitsWarper(settings.get("top_p", 1.0)),
+            transformers.MinPLogitsWarper(settings.get("min_p", 0.0)),
+        ]
+    )
+    expected = warp(None, torch.tensor(logits[None]))[0].softmax(-1).numpy()
+    sampler = Sampler(Job([0], 1, (), Sampling(**settings)))
+    counts = Counter(sampler.pick(logits.copy(), None, [0]) for _ in range(4000))
+    assert all(expected[token] > 0 for token in counts)
+    np.testing.assert_allclose([counts[token] / 4000 for token in range(12)], expected, atol=0.025)
+
+
+@pytest.mark.parametrize("temperature", [0, 1e-40, 1, 3e38])
+def test_no_temperature_lets_a_masked_token_through(temperature):
+    picks = {
+        pick([9, 1, 2, 9], mask=[0, 1, 1, 0], temperature=temperature, seed=seed)
+        for seed in range(40)
+    }
+    assert picks == ({2} if temperature < 1 else {1, 2})
+
+
+def test_the_repetition_penalty_covers_prompt_and_reply_on_both_sides_of_zero():
+    assert pick([3, 2, 0, 0], repetition_penalty=2) == 1
+    assert pick([-3, -1, -1.5, -9], reply=[1], repetition_penalty=2) == 2
+
+
+def test_presence_and_frequency_penalties_cover_the_reply_alone():
+    assert pick([1, 0.5, 0, 0], presence_penalty=2) == 0
+    assert pick([0, 2.5, 1, 0], reply=[1, 1], presence_penalty=1) == 1
+    assert pick([0, 2.5, 1, 0], reply=[1, 1], frequency_penalty=1) == 2
+
+
+def test_a_bad_word_loses_only_its_last_token():
+    assert pick([0, 1, 5, 0], reply=[1], bad_words=((1, 2),)) == 1
+    assert pick([0, 1, 5, 0], reply=[0], bad_words=((1, 2),)) == 2
+    assert pick([0, 1, 5, 0], bad_words=((2,),)) == 1
+
+
+def test_min_tokens_holds_back_the_end():
+    assert pick([0, 1, 0, 5], reply=[1], min_tokens=2) == 1
+    assert pick([0, 1, 0, 5], reply=[1, 1], min_tokens=2) == END
+
+
+def test_forbidding_every_token_is_an_error():
+    with pytest.raises(RequestError, match="bad_words"):
+        pick([0, 1, 0, 0], mask=[0, 1, 0, 0], bad_words=((1,),))

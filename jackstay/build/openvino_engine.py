@@ -13,7 +13,7 @@ from pydantic import BaseModel
 from pydantic_core import from_json
 
 from jackstay.build.openvino_architecture import Architecture
-from jackstay.build.openvino_weights import Checkpoint, Floats, Linear, rewrite_weights
+from jackstay.build.openvino_weights import Floats, Linear, StoredWeights, rewrite_weights
 
 ENGINE_FORMAT = 1
 DESCRIPTION_FILE = "engine.json"
@@ -40,7 +40,7 @@ def export_engine(checkpoint_dir: Path, output_dir: Path, precision: Precision) 
     is_tied = config.get("tie_word_embeddings", False)
     output_dir.mkdir(parents=True, exist_ok=True)
     for name, value in rewrite_weights(
-        Checkpoint(checkpoint_dir), architecture.num_layers, is_tied
+        StoredWeights(checkpoint_dir), architecture.num_layers, is_tied
     ):
         for suffix, array in _encode(value, precision).items():
             np.save(output_dir / f"{name}{suffix}.npy", array)

@@ -27,7 +27,7 @@ class Linear(NamedTuple):
     bias: Floats | None = None
 
 
-class Checkpoint:
+class StoredWeights:
     def __init__(self, folder: Path) -> None:
         import ml_dtypes  # noqa: F401  Teaches numpy bfloat16.
         from safetensors import SafetensorError, safe_open
@@ -61,7 +61,7 @@ class Checkpoint:
 
 
 def rewrite_weights(
-    checkpoint: Checkpoint, num_layers: int, is_tied: bool
+    checkpoint: StoredWeights, num_layers: int, is_tied: bool
 ) -> Iterator[tuple[str, Floats | Linear]]:
     """One layer at a time, so that memory stays near the size of the largest matrix."""
     yield "embeddings", _rotate(checkpoint.read("model.embed_tokens.weight"))
@@ -73,7 +73,7 @@ def rewrite_weights(
     yield "head", _reading_stream(head, checkpoint.read("model.norm.weight"))
 
 
-def _rewrite_layer(checkpoint: Checkpoint, prefix: str) -> Iterator[tuple[str, Floats | Linear]]:
+def _rewrite_layer(checkpoint: StoredWeights, prefix: str) -> Iterator[tuple[str, Floats | Linear]]:
     gain = checkpoint.read(f"{prefix}.input_layernorm.weight")
     qkv = checkpoint.read_linear(*(f"{prefix}.self_attn.{part}_proj" for part in "qkv"))
     yield "qkv", _reading_stream(qkv, gain)

@@ -1,5 +1,6 @@
 """A Hugging Face checkpoint on disk."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
@@ -97,6 +98,22 @@ class Checkpoint:
     def is_quantized(self) -> bool:
         has_sidecar = (self.folder / "hf_quant_config.json").exists()
         return has_sidecar or bool(self.text_config.get("quantization_config"))
+
+    def link_into(self, folder: Path) -> None:
+        """Make a view that holds just the files of `revision`.
+
+        Converters load every weight file that they find, and some of TensorRT-LLM's run the code
+        that `auto_map` names whatever they are told.
+        """
+        for name in self.metadata_files + self.weight_files:
+            original, view = self.folder / name, folder / name
+            view.parent.mkdir(parents=True, exist_ok=True)
+            if name.endswith("config.json") and not self.trust_remote_code:
+                content = read_json(original)
+                content.pop("auto_map", None)
+                view.write_text(json.dumps(content), encoding="utf-8")
+            else:
+                view.symlink_to(original)
 
     def remote_code_error(self) -> SetupError:
         return SetupError(

@@ -4,7 +4,6 @@ Builds run this module in a process of its own: importing TensorRT-LLM starts MP
 the weights' memory must be free again for `trtllm-build`.
 """
 
-import json
 import re
 import sys
 from collections.abc import Iterator
@@ -120,22 +119,10 @@ def _find_converter(checkpoint: Checkpoint, source: str) -> Any:
 
 @contextmanager
 def _staged(checkpoint: Checkpoint) -> Iterator[str]:
-    """A view of the checkpoint that TensorRT-LLM's loaders cannot misread.
-
-    They take a path that contains "vila", "llava" or "exaone" for such a model, they load every
-    weight file in the folder, and some run the code that `auto_map` names whatever they are told.
-    """
+    """TensorRT-LLM takes a path that contains "vila", "llava" or "exaone" for such a model."""
     with TemporaryDirectory(prefix="jackstay-", dir="/tmp") as parent:
         folder = Path(parent, re.sub(r"\W", "_", checkpoint.config.get("model_type") or "model"))
-        for name in checkpoint.metadata_files + checkpoint.weight_files:
-            original, view = checkpoint.folder / name, folder / name
-            view.parent.mkdir(parents=True, exist_ok=True)
-            if name.endswith("config.json") and not checkpoint.trust_remote_code:
-                content = read_json(original)
-                content.pop("auto_map", None)
-                view.write_text(json.dumps(content), encoding="utf-8")
-            else:
-                view.symlink_to(original)
+        checkpoint.link_into(folder)
         yield str(folder)
 
 

@@ -18,9 +18,10 @@ def plan_cpu_engine(checkpoint: Checkpoint, options: BuildOptions) -> Plan:
         raise SetupError(f"{checkpoint.folder / 'config.json'} lacks {key}.") from key
     choose_seq_len(checkpoint, options)
 
-    def make(output: Path, _scratch: Path) -> None:
+    def make(output: Path, scratch: Path) -> None:
+        checkpoint.link_into(scratch / "checkpoint")
         try:
-            openvino_engine.export_engine(checkpoint.folder, output, precision)
+            openvino_engine.export_engine(scratch / "checkpoint", output, precision)
         except ModuleNotFoundError as error:
             raise SetupError(
                 f"The cpu backend needs {error.name}. Install jackstay with its `cpu` extra."

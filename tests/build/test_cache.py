@@ -34,7 +34,7 @@ def test_builds_are_cached_by_content_and_settings(jackstay, llama):
     assert "Building" not in again.err
     full = engine_of(jackstay("build", llama, "--quantization", "none"))
     assert engine_of(jackstay("build", llama, "--dtype", "float32")) == full
-    assert [np.load(engine / "0.up.npy").dtype for engine in (int8, full)] == [np.int8, np.float32]
+    assert [np.load(engine / "0.up.npy").itemsize for engine in (int8, full)] == [1, 4]
 
     edit_json(llama / "config.json", rms_norm_eps=0.1)
     assert engine_of(jackstay("build", llama)) not in (int8, full)
@@ -121,7 +121,7 @@ def test_stray_weight_files_are_not_read(jackstay, llama, cache):
     expected = (engine_of(jackstay("build", llama)) / "0.up.npy").read_bytes()
     shutil.rmtree(cache)
     tensors = load_file(llama / "model.safetensors")
-    save_file({name: -tensor for name, tensor in tensors.items()}, llama / "old.safetensors")
+    save_file({name: tensor + 1 for name, tensor in tensors.items()}, llama / "old.safetensors")
     assert (engine_of(jackstay("build", llama)) / "0.up.npy").read_bytes() == expected
 
 

@@ -8,7 +8,6 @@ import pytest
 
 from jackstay.build import machine
 from jackstay.build.cache import Manifest
-from jackstay.build.convert import _staged
 from jackstay.build.engine_config import EngineConfig
 from jackstay.build.memory import estimate_memory
 from jackstay.build.options import BuildOptions
@@ -181,12 +180,11 @@ def test_the_converter_sees_no_code_and_no_stray_weights(llama):
     (llama / "code.py").touch()
     (llama / "consolidated.safetensors").touch()
     for is_trusted in (False, True):
-        with _staged(fetch_checkpoint(llama, trust_remote_code=is_trusted)) as source:
-            config = json.loads(Path(source, "config.json").read_text())
-            assert ("auto_map" in config) == Path(source, "code.py").exists() == is_trusted
-            assert [path.name for path in Path(source).glob("*.safetensors")] == [
-                "model.safetensors"
-            ]
+        view = llama.with_name(f"view-{is_trusted}")
+        fetch_checkpoint(llama, trust_remote_code=is_trusted).link_into(view)
+        config = json.loads((view / "config.json").read_text())
+        assert ("auto_map" in config) == (view / "code.py").exists() == is_trusted
+        assert [path.name for path in view.glob("*.safetensors")] == ["model.safetensors"]
 
 
 def convert(model, output, flags=""):

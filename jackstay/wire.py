@@ -89,7 +89,8 @@ class Piece:
     """What one response says of one sequence: all of it, or when streaming what is new.
 
     A response holds one piece or more; each output tensor has one element per piece.
-    The counts are totals so far.
+    Input and output tokens are totals so far; the other counts come with a sequence's last piece.
+    An output that a response leaves out has its default.
     """
 
     text_output: Annotated[str, Tensor("BYTES", (-1,))] = ""

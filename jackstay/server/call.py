@@ -8,17 +8,21 @@ from typing import Any, TypeVar
 from jackstay.errors import JackstayError
 from jackstay.wire import OUTPUTS, Piece
 
-Columns = list[list[Any]]
-"""The elements of each output tensor."""
+Columns = dict[str, list[Any]]
+"""The elements of each output tensor that is sent."""
 Failure = tuple[str, str]
 """A message, and the name of Triton's error code."""
 
 POLL_INTERVAL_S = 0.1
 # Triton must be asked about each call in turn, so with many in flight each is asked less often.
 _MAX_POLLS = 32
-# Triton turns these back into 400 and 503. It has no code for 504, and calls its own timeouts
-# unavailable too.
+# Triton has no code for 504, and calls its own timeouts unavailable too. Its generate endpoints
+# lose the code and answer 400 to any error of a model, so clients go by the message's tag.
 _ERROR_CODES = {400: "INVALID_ARG", 503: "UNAVAILABLE", 504: "UNAVAILABLE"}
+_OPTIONAL_OUTPUTS = {
+    name: getattr(Piece(), name)
+    for name in ("reasoning_output", "num_cached_tokens", "num_forced_tokens", "num_attempts")
+}
 
 
 class Call(ABC):
@@ -27,7 +31,14 @@ class Call(ABC):
         self.parameters = parameters
 
     def send(self, pieces: list[Piece], is_last: bool) -> None:
-        self.respond([[getattr(piece, name) for piece in pieces] for name in OUTPUTS], is_last)
+        columns = {name: [getattr(piece, name) for piece in pieces] for name in OUTPUTS}
+        # Tensors are most of what a response costs.
+        for name, default in _OPTIONAL_OUTPUTS.items():
+            if columns[name].count(default) == len(pieces):
+                del columns[name]
+        if "num_return_sequences" not in self.tensors:
+            del columns["sequence_index"]
+        self.respond(columns, is_last)
 
     def fail(self, error: JackstayError) -> None:
         # Triton passes the message on as a C string.

@@ -23,7 +23,8 @@ _NEEDS = {
 def read_request(tensors: dict[str, list[list[Any]]], parameters: Iterable[str]) -> Request:
     """`tensors` have their batch dimension. Triton makes a parameter of a key it does not know."""
     for name in parameters:
-        raise _unknown(name)
+        if name != "id":  # The request's id, which only newer Tritons take out themselves.
+            raise _unknown(name)
     values = {}
     for name, rows in tensors.items():
         if len(rows) != 1:

@@ -24,6 +24,7 @@ class LoopThread:
         return asyncio.run_coroutine_threadsafe(work, self.loop).result()
 
     def close(self) -> None:
+        self.run(_cancel_other_tasks())
         self.loop.call_soon_threadsafe(self.loop.stop)
         self._thread.join()
 
@@ -32,6 +33,13 @@ def log_fault(error: BaseException) -> None:
     """Log the stack but not the message, which may quote a prompt."""
     stack = "".join(traceback.format_tb(error.__traceback__))
     pb_utils.Logger.log_error(f"Unexpected {type(error).__name__}:\n{stack}")
+
+
+async def _cancel_other_tasks() -> None:
+    tasks = asyncio.all_tasks() - {asyncio.current_task()}
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
 
 
 def _report(error: BaseException | None) -> None:

@@ -43,9 +43,11 @@ class Sequence:
         self._start_time = start_time
         self._has_started = False
         self._num_thought_tokens = 0
+        self._num_cached_tokens = 0
+        self._num_forced_tokens = 0
 
     async def run(self) -> None:
-        plan, piece = self._plan, self._piece
+        plan, piece, metrics = self._plan, self._piece, self._shared.metrics
         prompt = plan.prompt
         if plan.thinking:
             prompt = prompt + await self._think(plan.thinking)
@@ -59,9 +61,11 @@ class Sequence:
             piece.finish_reason = await self._answer_guided(prompt, max_tokens)
         else:
             piece.finish_reason = await self._answer_freely(prompt, max_tokens)
-        self._shared.metrics.input_tokens += piece.num_input_tokens
-        self._shared.metrics.cached_tokens += piece.num_cached_tokens
-        self._shared.metrics.forced_tokens += piece.num_forced_tokens
+        piece.num_cached_tokens = self._num_cached_tokens
+        piece.num_forced_tokens = self._num_forced_tokens
+        metrics.input_tokens += piece.num_input_tokens
+        metrics.cached_tokens += piece.num_cached_tokens
+        metrics.forced_tokens += piece.num_forced_tokens
         self._wake()
 
     async def _think(self, thinking: Thinking) -> list[int]:
@@ -156,10 +160,13 @@ class Sequence:
     async def _generate(self, job: Job, draft: Draft) -> AsyncGenerator[str, None]:
         """Run a job into `draft`, and yield its text as that becomes certain."""
         piece, metrics = self._piece, self._shared.metrics
+        is_first_job = not self._has_started
         async with aclosing(self._shared.runtime.generate(job)) as updates:
             async for update in updates:
                 if not self._has_started:
                     self._note_start(update)
+                if is_first_job:
+                    self._num_cached_tokens = update.num_cached_tokens
                 if draft.stop_words:
                     await self._add_until_stop(update.token_ids, job, draft)
                 else:
@@ -167,7 +174,7 @@ class Sequence:
                 draft.finish_reason = draft.finish_reason or update.finish_reason
                 metrics.output_tokens += len(update.token_ids)
                 piece.num_output_tokens = self._num_thought_tokens + len(draft.token_ids)
-                piece.num_forced_tokens = min(update.num_forced_tokens, len(draft.token_ids))
+                self._num_forced_tokens = min(update.num_forced_tokens, len(draft.token_ids))
                 yield draft.release()
                 if draft.finish_reason:
                     return
@@ -185,6 +192,5 @@ class Sequence:
 
     def _note_start(self, update: Update) -> None:
         self._has_started = True
-        self._piece.num_cached_tokens = update.num_cached_tokens
         first_token_time = update.first_token_time or time.monotonic()
         self._shared.metrics.time_to_first_token_seconds.append(first_token_time - self._start_time)

@@ -9,7 +9,7 @@ from jackstay.server.call import Call, Columns, Failure
 from jackstay.wire import OUTPUTS
 
 _NUMPY_TYPES = {"BYTES": np.object_, "INT32": np.int32}
-_OUTPUT_TYPES = [(name, _NUMPY_TYPES[tensor.datatype]) for name, tensor in OUTPUTS.items()]
+_OUTPUT_TYPES = {name: _NUMPY_TYPES[tensor.datatype] for name, tensor in OUTPUTS.items()}
 
 
 class TritonCall(Call):
@@ -42,7 +42,7 @@ def _make_response(content: Columns | Failure) -> "pb_utils.InferenceResponse":
         error = pb_utils.TritonError(message, getattr(pb_utils.TritonError, code))
         return pb_utils.InferenceResponse(error=error)
     tensors = [
-        pb_utils.Tensor(name, np.array(column, dtype))
-        for (name, dtype), column in zip(_OUTPUT_TYPES, content, strict=True)
+        pb_utils.Tensor(name, np.array(column, _OUTPUT_TYPES[name]))
+        for name, column in content.items()
     ]
     return pb_utils.InferenceResponse(tensors)

@@ -1,0 +1,108 @@
+"""From tokens to the text of a reply."""
+
+import random
+
+import pytest
+
+from jackstay.server.draft import Draft
+from tests.server.scripted import guided, spell, user
+
+BYTES = [bytes([byte]) for byte in range(256)]
+
+
+def cut_at_first_stop(text, words):
+    for end in range(len(text) + 1):
+        if lengths := [len(word) for word in words if text[:end].endswith(word)]:
+            return text[: end - max(lengths)]
+    return text
+
+
+def test_pieces_add_up_to_the_text_before_the_first_stop_word_however_tokens_are_grouped():
+    rng = random.Random(0)
+    for _ in range(3000):
+        text = "".join(rng.choices("ab é🙂", k=rng.randrange(20)))
+        words = ["".join(rng.choices("ab é", k=rng.randint(1, 4))) for _ in range(rng.randrange(4))]
+        draft, pieces, rest = Draft(BYTES, words), [], list(text.encode())
+        while not draft.finish_reason:
+            size = rng.randint(1, 6)
+            draft.add(rest[:size])
+            rest = rest[size:]
+            if stops := draft.find_stops():
+                draft.stop(stops[0])
+            elif not rest:
+                draft.finish_reason = "length"
+            pieces.append(draft.release())
+        assert "".join(pieces) == draft.text == cut_at_first_stop(text, words)
+
+
+def test_only_what_may_begin_a_stop_word_is_held_back():
+    draft = Draft(BYTES, ["\nUser:"])
+    draft.add(list(b"Yes.\nUs"))
+    assert (draft.find_stops(), draft.release()) == ([], "Yes.")
+    draft.add(list(b"ually"))
+    assert (draft.find_stops(), draft.release()) == ([], "\nUsually")
+
+
+def test_bytes_that_are_no_character_are_replaced_and_half_a_last_one_is_dropped():
+    draft = Draft(BYTES)
+    draft.add(list(b"a\xffb\xe5\xa4"))
+    draft.finish_reason = "length"
+    assert draft.release() == "a\ufffdb"
+
+
+def test_streamed_pieces_lose_no_space_and_split_no_character(scripted, any_tokenizer):
+    text = " The  café 🙂 is\n fine "
+    reply = scripted(text, tokenizer=any_tokenizer, pause_s=0.011).ask(stream=True)
+    assert reply.text == text
+    assert len(reply.responses) > 5
+
+
+def test_tokens_that_are_ready_leave_in_one_response(scripted):
+    reply = scripted("one two three four", tokens_per_update=100).ask(stream=True)
+    assert [piece.text_output for piece in reply.pieces if piece.text_output] == [reply.text]
+
+
+@pytest.mark.parametrize(
+    ("inputs", "expected"),
+    [
+        ({"text_input": "It is"}, "  hot"),
+        ({"messages": user("How is it?")}, " hot"),
+        ({"messages": user("How is it?"), "reply_prefix": "It is"}, "  hot"),
+        ({"messages": user("How is it?"), **guided("regex", " +hot")}, "  hot"),
+    ],
+)
+def test_sentencepiece_loses_its_space_only_at_the_start_of_a_free_turn(
+    scripted, llama_tokenizer, stream, inputs, expected
+):
+    assert scripted("  hot", tokenizer=llama_tokenizer).ask(stream=stream, **inputs).text == expected
+
+
+def test_a_byte_level_turn_keeps_its_space(scripted):
+    assert scripted(" hot").ask(messages=user("How is it?")).text == " hot"
+
+
+@pytest.mark.parametrize("tokens_per_update", [1, 100])
+def test_a_stop_word_matches_across_and_inside_tokens(scripted, qwen_tokenizer, stream, tokens_per_update):
+    text = "The quick brown fox jumps"
+    server = scripted(text, tokens_per_update=tokens_per_update)
+    reply = server.ask(stream=stream, stop_words=["", "ck bro"])
+    assert (reply.text, reply.last.finish_reason) == ("The qui", "stop")
+    counted = qwen_tokenizer.encode(text)[: reply.last.num_output_tokens]
+    assert "bro" in spell(qwen_tokenizer, counted)
+    assert "bro" not in spell(qwen_tokenizer, counted[:-1])
+    assert server.runtime.num_running == 0
+
+
+def test_the_beginning_of_a_stop_word_is_released_when_the_reply_ends(scripted, stream):
+    assert scripted("the fox").ask(stream=stream, stop_words=["fox jumps"]).text == "the fox"
+
+
+def test_a_stop_word_does_not_count_before_min_tokens(scripted):
+    assert scripted("1,2,3,4").ask(stop_words=[","], min_tokens=3).text == "1,2"
+
+
+def test_the_prompt_is_echoed_only_when_asked_for(scripted, stream):
+    server = scripted(" there")
+    assert server.ask(stream=stream).text == " there"
+    assert server.ask(stream=stream, exclude_input_in_output=True).text == " there"
+    assert server.ask(stream=stream, exclude_input_in_output=False).text == "Hello there"

@@ -1,0 +1,106 @@
+import json
+import random
+import shutil
+
+import pytest
+
+from jackstay.errors import RequestError
+from jackstay.tokenizer import Tokenizer
+from tests.server.scripted import spell, user
+from tests.tiny_models import QWEN_TEMPLATE
+
+TOOLS = [{"type": "function", "function": {"name": "ring_bell", "parameters": {"type": "object"}}}]
+
+
+@pytest.fixture(scope="module")
+def real_tokenizer(checkpoint_dir):
+    return Tokenizer(checkpoint_dir)
+
+
+@pytest.fixture(params=["llama_tokenizer", "qwen_tokenizer", "real_tokenizer"])
+def tokenizer(request):
+    return request.getfixturevalue(request.param)
+
+
+def test_tokens_spell_the_text_they_were_made_from(tokenizer):
+    rng = random.Random(0)
+    for _ in range(200):
+        text = "".join(rng.choices(' \n\tab"{}<é天🙂', k=rng.randrange(12)))
+        assert spell(tokenizer, tokenizer.encode_continuation(text)) == text
+
+
+def test_special_tokens_and_padding_spell_nothing(qwen_tokenizer):
+    table = qwen_tokenizer.token_bytes
+    num_ordinary = len(qwen_tokenizer.hf) - 3
+    assert len(table) == 512
+    assert all(table[:num_ordinary])
+    assert not any(table[num_ordinary:])
+
+
+def test_end_tokens_come_from_all_configs(qwen_tokenizer):
+    names = qwen_tokenizer.hf.convert_ids_to_tokens(list(qwen_tokenizer.end_token_ids))
+    assert names == ["<|im_end|>", "<|endoftext|>"]
+
+
+def test_chat_is_encoded_as_transformers_does(tokenizer):
+    messages = [{"role": "system", "content": "Be brief."}, *user("What is the year?")]
+    expected = tokenizer.hf.apply_chat_template(
+        messages, add_generation_prompt=True, return_dict=False
+    )
+    assert tokenizer.encode_chat(messages) == expected
+
+
+def test_a_prompt_has_one_start_token(llama_tokenizer):
+    for ids in (
+        llama_tokenizer.encode("Hello"),
+        llama_tokenizer.encode("<s>Hello"),
+        llama_tokenizer.encode_chat(user("Hello")),
+    ):
+        assert ids[0] == 1
+        assert ids.count(1) == 1
+
+
+def test_special_tokens_typed_in_a_chat_stay_text(tokenizer):
+    def specials(ids):
+        return [id_ for id_ in ids if id_ in tokenizer.special_token_ids.values()]
+
+    typed = "a" + "".join(tokenizer.special_token_ids) + "b"
+    plain = tokenizer.encode_chat(user("ab"), reply_prefix="ab")
+    ids = tokenizer.encode_chat(user(typed), reply_prefix=typed)
+    assert specials(ids) == specials(plain)
+    assert spell(tokenizer, ids) == spell(tokenizer, plain).replace("ab", typed)
+
+
+def test_special_tokens_in_a_raw_prompt_are_tokens(tokenizer):
+    assert tokenizer.hf.eos_token_id in tokenizer.encode("a" + tokenizer.hf.eos_token)
+
+
+def test_truncation_that_a_checkpoint_saved_is_not_applied(qwen_tokenizer, tmp_path):
+    folder = shutil.copytree(qwen_tokenizer.checkpoint_dir, tmp_path / "truncating")
+    spec = json.loads((folder / "tokenizer.json").read_text())
+    spec["truncation"] = {"max_length": 4, "strategy": "LongestFirst", "stride": 0}
+    (folder / "tokenizer.json").write_text(json.dumps(spec))
+    assert Tokenizer(folder).encode("one, two, three") == qwen_tokenizer.encode("one, two, three")
+
+
+def test_tools_reach_a_model_whose_template_has_none(qwen_tokenizer):
+    assert "ring_bell" in qwen_tokenizer.render_chat(user("Hi"), TOOLS)
+
+
+def test_a_template_with_tools_renders_them_itself(with_template):
+    tokenizer = with_template("{{ tools[0].function.name }}!" + QWEN_TEMPLATE)
+    text = tokenizer.render_chat(user("Hi"), TOOLS)
+    assert text.startswith("ring_bell!<|im_start|>user")
+
+
+@pytest.mark.parametrize(
+    ("template", "cause"),
+    [
+        (None, "no chat template"),
+        ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
+        ("{{ messages[0].content + 1 }}", "template refused"),
+    ],
+)
+def test_a_chat_that_cannot_be_rendered_is_the_requests_fault(with_template, template, cause):
+    with pytest.raises(RequestError, match=cause):
+        with_template(template).encode_chat(user("Hi"))

@@ -1,0 +1,93 @@
+"""What the server's benchmarks share: a server of their own on loopback, and its vital signs."""
+
+import re
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import aclosing, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+import psutil
+
+from jackstay.client.transports import Transport
+from jackstay.launch.network import resolve_ports
+from jackstay.launch.options import ServerOptions
+from jackstay.launch.plan import Plan
+from jackstay.launch.supervisor import running
+from jackstay.launch.triton import STUB, Triton
+from jackstay.launch.workspace import open_workspace
+from jackstay.repository.prepare import ModelSettings, prepare
+from jackstay.repository.render import write_repository
+from jackstay.repository.settings import SETTINGS_FILE, Deployment
+from jackstay.wire import Request
+
+_SAMPLE = re.compile(r'^jackstay_(\w+)\{model="[^"]*"(?:,reason="(\w+)")?\} (\S+)$', re.MULTILINE)
+_HTTP = httpx.Client(trust_env=False, limits=httpx.Limits(max_keepalive_connections=0))
+
+
+@dataclass
+class LocalServer:
+    http_url: str
+    grpc_url: str
+    metrics_url: str
+    triton: psutil.Process
+
+    def read_cpu_s(self) -> float:
+        """Processor time of Triton and its models so far."""
+        return self._sum(lambda process: sum(process.cpu_times()[:2]))
+
+    def read_memory_mib(self) -> float:
+        return self._sum(lambda process: process.memory_full_info().pss) / 2**20
+
+    def _sum(self, read: Callable[[psutil.Process], float]) -> float:
+        total = 0.0
+        for process in (self.triton, *self.triton.children(recursive=True)):
+            with suppress(psutil.NoSuchProcess):  # Compile workers come and go.
+                total += read(process)
+        return total
+
+
+def write_with_model(deployment: Deployment, repository: Path, model_class: str) -> None:
+    """A repository whose Python model is another class, given as `module:name`."""
+    write_repository(deployment, repository)
+    write_model_file((repository / SETTINGS_FILE).parent, model_class)
+
+
+def write_model_file(folder: Path, model_class: str) -> None:
+    module, name = model_class.split(":")
+    (folder / "model.py").write_text(f"from {module} import {name} as TritonPythonModel\n")
+
+
+@contextmanager
+def serve_repository(repository: Path) -> Iterator[LocalServer]:
+    options = resolve_ports(ServerOptions(http_port=0, grpc_port=0, metrics_port=0, openai=False))
+    plan = Plan(repository, Deployment.read(repository), Triton.find(), options, world_size=1)
+    earlier = set(psutil.Process().children(recursive=True))
+    with open_workspace() as workspace, running(plan, workspace):
+        started = set(psutil.Process().children(recursive=True)) - earlier
+        yield LocalServer(
+            plan.url("http", options.http_port),
+            plan.url("grpc", options.grpc_port),
+            plan.url("http", options.metrics_port) + "/metrics",
+            next(process.parent() for process in started if process.name() == STUB),
+        )
+
+
+@contextmanager
+def serve_model(model: str, settings: ModelSettings) -> Iterator[LocalServer]:
+    with tempfile.TemporaryDirectory() as scratch:
+        write_repository(prepare(model, settings), Path(scratch))
+        with serve_repository(Path(scratch)) as server:
+            yield server
+
+
+async def read_text(transport: Transport, request: Request) -> str:
+    async with aclosing(transport.send(request)) as responses:
+        return "".join([piece.text_output async for pieces in responses for piece in pieces])
+
+
+def read_metrics(url: str) -> dict[str, float]:
+    """Our metrics without their prefix, and with any `reason` added to the name."""
+    samples = _SAMPLE.findall(_HTTP.get(url).text)
+    return {"_".join(filter(None, names)): float(value) for *names, value in samples}

@@ -10,7 +10,7 @@ INSTALLED = $(VENV)/.installed$(if $(filter cpu,$(BACKEND)),-cpu)
 quote = '$(subst ','\'',$(1))'
 model = $(call quote,$(patsubst ~/%,$(HOME)/%,$(or $(MODEL),$(1))))
 
-.PHONY: setup demo serve engine test lint
+.PHONY: setup demo serve engine test lint docs
 
 setup: $(INSTALLED)
 
@@ -30,6 +30,9 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
 	$(BIN)/mypy
+
+docs: setup
+	$(BIN)/python scripts/write_cli_reference.py > docs/cli.md
 
 $(INSTALLED): pyproject.toml
 	$(SETUP) $(if $(filter cpu,$(BACKEND)),--backend cpu)

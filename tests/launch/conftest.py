@@ -1,6 +1,12 @@
+import shutil
+
 import pytest
 
+from tests.build.conftest import gpu_machine, jackstay
+from tests.repository.conftest import make_engine
 from tests.tiny_models import make_tiny_llama
+
+__all__ = ["gpu_machine", "jackstay", "make_engine"]
 
 
 @pytest.fixture(scope="package")
@@ -30,3 +36,8 @@ def own_tmpdir(tmp_path_factory):
     """An environment in which `jackstay stop` sees only the servers that share it."""
     folder = tmp_path_factory.mktemp("run")
     return {"TMPDIR": str(folder), "XDG_STATE_HOME": str(tmp_path_factory.mktemp("state"))}
+
+
+@pytest.fixture
+def llama(tiny_model, tmp_path):
+    return shutil.copytree(tiny_model, tmp_path / "llama")

@@ -113,6 +113,7 @@ class Drafter:
         return Guess(token, chance, candidates)
 
     def pays(self, chance: float, num_rows: int, num_sequences: int) -> bool:
+        """Whether the step that a right guess saves outweighs the rows that a wrong one wastes."""
         saved = self._step_overhead_tokens / num_sequences + SEQUENCE_COST_TOKENS
         return chance * saved > (1 - chance) * (num_rows + DECISION_COST_TOKENS)
 
@@ -124,4 +125,4 @@ class Drafter:
             self._habits.add(tokens, position, token)
 
     def _estimate(self, evidence: Evidence) -> float:
-        return (self._hits[evidence] + 1) / (self._tries[evidence] + 2)
+        return (self._hits[evidence] + 1) / (self._tries[evidence] + 3)

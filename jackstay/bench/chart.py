@@ -2,6 +2,7 @@
 
 from itertools import cycle
 from pathlib import Path
+from typing import Any
 
 import matplotlib as mpl
 from matplotlib.axes import Axes
@@ -13,7 +14,7 @@ from jackstay.bench.table import describe
 _OUR_COLOURS = ["#0b6e99", "#5fb3d4", "#1b9e77"]
 _PEER_COLOURS = ["#7d7d7d", "#c2b8a3", "#a98fb5", "#d9a066"]
 _INK, _FAINT_INK = "#1f2328", "#59636e"
-_STYLE = {
+_STYLE: dict[Any, Any] = {
     "font.size": 10,
     "text.color": _INK,
     "text.parse_math": False,

@@ -42,7 +42,6 @@ class Body(GuideFields):
     only_as = {  # noqa: RUF012
         "best_of": 1,
         "echo": False,
-        "ignore_eos": False,
         "include_stop_str_in_output": False,
         "logit_bias": {},
         "logprobs": False,
@@ -66,6 +65,7 @@ class Body(GuideFields):
     min_tokens: int | None = None
     stop: Strings | None = None
     bad_words: Strings | None = None
+    ignore_eos: bool = False
     timeout_s: float | None = None
 
     temperature: float | None = None
@@ -97,6 +97,10 @@ class Body(GuideFields):
             inputs["max_tokens"] = self.max_completion_tokens
         if self.stop:
             inputs["stop_words"] = self.stop
+        if self.ignore_eos:
+            if guide:
+                raise FieldError("ignore_eos", "cannot go with a guide, which ends the reply")
+            inputs["end_id"] = -1
         if self.n > 1:
             inputs["num_return_sequences"] = self.n
         if self.grammar_engine == "guidance":
@@ -145,6 +149,8 @@ class ChatBody(Body):
     def to_wire(self) -> wire.Request:
         inputs = self._conversation()
         if self.tools and self.tool_choice.type != "none":
+            if self.ignore_eos:
+                raise FieldError("ignore_eos", "cannot go with tools")
             inputs["tools"] = as_json([tool.model_dump(exclude_none=True) for tool in self.tools])
         budget = _THINKING_BUDGETS.get(self.reasoning_effort)
         if budget and (max_tokens := self.max_completion_tokens or self.max_tokens):

@@ -29,6 +29,8 @@ from jackstay.openai_api.spellings import WireGuide
 MAX_CALLS = 16
 
 _SCHEMA_CHECK_S = 0.05
+_GUIDE_INPUTS = ("guided_decoding_guide_type", "guided_decoding_guide", "allow_truncation")
+_GUIDE_OPTIONS = ("extra_properties", "grammar_engine", "describe_guide")
 _LOOKAHEAD_CHARS = 24
 """How far unseen text is followed in case it opens a call: enough for a closing marker."""
 
@@ -123,7 +125,7 @@ class ToolTurn:
 
     async def _write_freely(self, is_shown: bool) -> AsyncGenerator[Delta]:
         scanner = OpeningScanner(self._toolbox.functions)
-        thinking, words = "", ""
+        thinking, words, num_spent = "", "", self._num_spent
         async with aclosing(self._step(None)) as pieces:
             async for piece in pieces:
                 text = scanner.feed(piece.text_output, is_last=bool(piece.finish_reason))
@@ -137,6 +139,9 @@ class ToolTurn:
             end = self._request.thinking_end or THINKING_END
             start = "<think>\n" if end == THINKING_END else ""
             self._written = f"{start}{thinking}{end}\n\n{self._written}"
+        elif self._usage and not is_shown:  # Words that nobody sees cost none of `max_tokens`.
+            self._usage = self._usage._replace(num_output_tokens=num_spent)
+            self._is_cut = False
         if self._opening and words:
             self._written += f"{words}\n"
 
@@ -162,7 +167,9 @@ class ToolTurn:
         if not self._is_cut and (name, arguments) not in self._calls:
             self._calls.append((name, arguments))
             self._written += f"{arguments}}}"
-            await self._look_for_another_call()
+            if len(self._calls) < self._toolbox.max_calls:
+                async for _ in self._write_freely(is_shown=False):
+                    pass
 
     async def _choose_function(self) -> str | None:
         """None if `max_tokens` ran out first."""
@@ -173,17 +180,13 @@ class ToolTurn:
         chosen = "".join([piece.text_output async for piece in pieces])
         return None if self._is_cut else options[chosen]
 
-    async def _look_for_another_call(self) -> None:
-        if len(self._calls) < self._toolbox.max_calls:
-            async for _ in self._write_freely(is_shown=False):
-                pass
-            # Running out of tokens while only looking takes nothing from the calls made.
-            self._is_cut = self._is_cut and self._opening is not None
+    @property
+    def _num_spent(self) -> int:
+        return self._usage.num_output_tokens if self._usage else 0
 
     async def _step(self, guide: WireGuide | None) -> AsyncGenerator[wire.Piece]:
         """Go on from what is written, within what is left of `max_tokens`."""
-        before = self._usage
-        num_spent = before.num_output_tokens if before else 0
+        before, num_spent = self._usage, self._num_spent
         limit, seed = self._request.max_tokens, self._request.seed
         if limit is not None and num_spent >= limit:
             self._is_cut = True
@@ -199,7 +202,7 @@ class ToolTurn:
         if guide:
             inputs.update(guide.as_inputs(), allow_truncation=True, stop_words=None)
         else:
-            inputs.update(_UNGUIDED, stream=True)
+            inputs.update(dict.fromkeys(_GUIDE_INPUTS + _GUIDE_OPTIONS), stream=True)
         request = self._request.model_copy(update=inputs)
         async with aclosing(self._transport.send(request)) as responses:
             async for pieces in responses:
@@ -212,15 +215,3 @@ class ToolTurn:
                     )
                     self._is_cut = piece.finish_reason == "length"
                     yield piece
-
-
-_UNGUIDED = dict.fromkeys(
-    [
-        "guided_decoding_guide_type",
-        "guided_decoding_guide",
-        "extra_properties",
-        "grammar_engine",
-        "describe_guide",
-        "allow_truncation",
-    ]
-)

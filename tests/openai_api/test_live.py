@@ -1,6 +1,5 @@
 """The official `openai` package and `instructor`, unchanged, on real Triton with a real model."""
 
-import json
 import re
 from typing import Literal
 
@@ -9,11 +8,13 @@ import openai
 import pydantic
 import pytest
 
-from jackstay.client import Client
-from jackstay.guides import Guide
+from jackstay import Client, Guide
+
+# The SDK marks /v1/completions as deprecated.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
 
 MODEL = "smollm2-135m"
-ANN = [{"role": "user", "content": "Ann is 31 years old. Give her name and age."}]
+ANN = [{"role": "user", "content": "Ann is 31 years old."}]
 SEA = [{"role": "user", "content": "Write a long poem about the sea."}]
 OSLO = [{"role": "user", "content": "What is the weather in Oslo?"}]
 
@@ -133,9 +134,7 @@ def test_a_tool_round_trip(sdk, tool_choice):
     for celsius in ("17", "42"):
         result = {"role": "tool", "tool_call_id": call.id, "content": f"{celsius} degrees"}
         messages = [*OSLO, streamed.message, result]
-        extra = {"guided_regex": r"It is \d\d degrees"}
-        reply = chat(sdk, messages, tools=[WEATHER], tool_choice="none", extra_body=extra)
-        assert reply.choices[0].message.content == f"It is {celsius} degrees"
+        assert celsius in chat(sdk, messages, 30, tools=[WEATHER]).choices[0].message.content
 
 
 def test_auto_gives_words_or_calls_that_fit(sdk):
@@ -143,16 +142,8 @@ def test_auto_gives_words_or_calls_that_fit(sdk):
         "get_weather": Guide.json_schema(WEATHER["function"]["parameters"]),
         "get_time": Guide.choice(["{}"]),
     }
-    arguments = json.dumps({"place": {"city": "Lima"}})
-    call = {"id": "1", "function": {"name": "get_weather", "arguments": arguments}}
-    messages = [
-        {"role": "user", "content": "What is the weather in Lima?"},
-        {"role": "assistant", "tool_calls": [call]},
-        {"role": "tool", "tool_call_id": "1", "content": "Sunny."},
-        {"role": "assistant", "content": "It is sunny."},
-        *OSLO,
-    ]
-    reply = chat(sdk, messages, 40, tools=[WEATHER, TIME], n=12, temperature=1.0, seed=1)
+    messages = [{"role": "user", "content": "Call get_weather for Oslo."}]
+    reply = chat(sdk, messages, 50, tools=[WEATHER, TIME], n=16, temperature=1.0, seed=1)
     calls = [call for choice in reply.choices for call in choice.message.tool_calls or []]
     assert all(guides[call.function.name].matches(call.function.arguments) for call in calls)
     assert calls

@@ -9,6 +9,7 @@ import time
 
 import httpx
 import openai
+import pytest
 
 
 @contextlib.contextmanager
@@ -50,6 +51,7 @@ def test_without_triton_it_lives_but_is_not_ready():
     assert (response.status_code, response.json()["error"]["code"]) == (503, "unavailable")
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")
 def test_sigterm_lets_a_stream_finish_and_the_log_stays_empty(server):
     with (
         start_api(server.grpc_url) as (url, process),

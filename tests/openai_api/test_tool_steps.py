@@ -128,7 +128,7 @@ def test_max_tokens_counts_every_step(ask, model):
 
 def test_with_a_guide_the_words_fit_it(ask, model):
     model.replies = ["Any old words, and many more of them than are needed.", "42"]
-    assert ask(extra_body={"guided_regex": r"\d+"}) == ("42", [], "stop")
+    assert ask(max_tokens=2, extra_body={"guided_regex": r"\d+"}) == ("42", [], "stop")
     assert [request.guided_decoding_guide for request in model.requests] == [None, r"\d+"]
     assert model.requests[1].reply_prefix is None
 
@@ -169,16 +169,26 @@ def test_where_a_stream_is_split_changes_nothing():
 
 
 def test_a_template_without_tools_still_shows_tools_calls_and_results():
-    call = {"function": {"name": "weather", "arguments": {"city": "Tromsø"}}}
+    def call(city):
+        return {"id": city, "function": {"name": "weather", "arguments": {"city": city}}}
+
     messages = [
         {"role": "system", "content": "Be brief."},
         {"role": "user", "content": "Cold?"},
-        {"role": "assistant", "content": "", "tool_calls": [call]},
-        {"role": "tool", "name": "weather", "content": "-4"},
-        {"role": "tool", "name": "time", "content": "noon"},
+        {"role": "assistant", "content": "", "tool_calls": [call("Tromsø"), call("Rome")]},
+        {"role": "tool", "tool_call_id": "Rome", "content": "25"},
+        {"role": "tool", "tool_call_id": "Tromsø", "content": "-4"},
+        {"role": "assistant", "content": "One more.", "tool_calls": [call("Oslo")]},
+        {"role": "tool", "content": "3"},
     ]
-    system, _, assistant, results = spell_out_tools(messages, TOOLS)
+    system, *turns = spell_out_tools(messages, TOOLS)
     assert system["content"].startswith("Be brief.")
     assert json.dumps(TOOLS[0]["function"]) in system["content"]
-    assert assistant["content"] == '{"function": "weather", "arguments": {"city": "Tromsø"}}'
-    assert results == {"role": "user", "content": "Result of weather: -4\nResult of time: noon"}
+    assert [turn["role"] for turn in turns] == ["user", "assistant", "user"]
+    assert [turn["content"] for turn in turns] == [
+        'Cold?\n\nYou called weather with {"city": "Tromsø"}. Its result: -4\n\n'
+        'You called weather with {"city": "Rome"}. Its result: 25',
+        "One more.",
+        'You called weather with {"city": "Oslo"}.\n\nResult: 3\n'
+        "Answer in plain words, unless you need another call.",
+    ]

@@ -10,7 +10,7 @@ from jackstay.launch.network import resolve_host
 SSH_DIR = "/etc/jackstay/ssh"
 
 _CPU_IMAGE = """\
-FROM python:3.12-slim-bookworm
+FROM python:3.11-slim-bookworm
 COPY {wheel} /tmp/
 # uv can take torch's CPU build, which is gigabytes smaller than the default one.
 RUN pip install --no-cache-dir uv \\

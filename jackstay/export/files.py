@@ -1,5 +1,6 @@
 """The exported folder."""
 
+import re
 import shlex
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,10 @@ _HEADER = "# Written by `jackstay export`.\n"
 class _Dumper(yaml.SafeDumper):
     def ignore_aliases(self, data: Any) -> bool:
         return True
+
+
+# PyYAML leaves "y" and "1e3" bare, which the Go parsers of Docker and Kubernetes read as no text.
+_Dumper.add_implicit_resolver("!quoted", re.compile(r"[yYnN]$|\d[\w.]*$"), list("yYnN0123456789"))
 
 
 def write_files(container: Container, output: Path, overwrite: bool = False) -> list[Path]:
@@ -55,7 +60,10 @@ def describe_next_steps(container: Container, output: Path) -> str:
             f"{secret} --from-file=ssh-key --from-file=ssh-key.pub",
         ]
     steps = [
-        shlex.join(["docker", "build", "--push", "--tag", container.image, str(output)]),
+        shlex.join(["docker", "build", "--tag", container.image, str(output)]),
+        f"docker push {container.image}"
+        if container.export.image
+        else "Load the image into the cluster, or export with --image to push it to a registry.",
         *secrets,
         shlex.join(["kubectl", "apply", "-f", str(output / "kubernetes.yaml")]),
         *(

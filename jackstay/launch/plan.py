@@ -1,6 +1,7 @@
 """What a launch starts: the command lines and environments of its processes."""
 
 import math
+import os
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -143,7 +144,8 @@ class Plan:
         if not (nodes := self.options.node_names):
             return []
         hosts = ",".join(f"{node}:{self.world_size // len(nodes)}" for node in nodes)
-        passed = ";".join(["PATH", "PYTHONPATH", "LD_LIBRARY_PATH", *_STAY_LOCAL])
+        libraries = ["LD_LIBRARY_PATH"] * ("LD_LIBRARY_PATH" in os.environ)
+        passed = ";".join(["PATH", "PYTHONPATH", *libraries, *_STAY_LOCAL])
         return [
             *("--host", hosts),
             *("--mca", "mca_base_env_list", passed),

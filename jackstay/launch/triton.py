@@ -84,13 +84,20 @@ class Triton:
             )
 
     def link_backends(self, folder: Path) -> Path:
-        """Gather the backends in `folder`, as Triton reads only one."""
+        """Triton reads backends from one folder. If they lie in several, gather them in this."""
+        backends = self.backends
+        parents = {source.parent for source in backends.values()}
+        if len(parents) == 1 and not self.is_from_wheel:
+            return parents.pop()
         folder.mkdir()
-        for name, source in self.backends.items():
+        for name, source in backends.items():
             if name == "python" and self.is_from_wheel:
+                # Links run even from a noexec folder, but Triton refuses a linked library for
+                # a backend that is written in Python.
+                place = os.symlink if len(backends) == 1 else shutil.copy
                 (folder / name).mkdir()
-                for file in (*source.iterdir(), self.stub):
-                    (folder / name / file.name).symlink_to(file)
+                for file in (*source.glob("*.*"), self.stub):
+                    place(file, folder / name / file.name)
             else:
                 (folder / name).symlink_to(source)
         return folder

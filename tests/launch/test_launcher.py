@@ -100,7 +100,7 @@ def test_it_returns_when_ready_and_stop_drains_the_chosen_server(
         eventually(lambda: status_of(f"{server.http_url}/v2/health/ready") != 200)
         traces.runtime.resume()
         late = {"text_input": "Hi", "max_tokens": 1}
-        eventually(lambda: kept_open.post("/generate", json=late).status_code == 503)
+        eventually(lambda: "[unavailable]" in kept_open.post("/generate", json=late).text)
     assert stopping.returncode == 0
     assert [request.result().num_output_tokens for request in requests] == [4000] * 2
     assert traces.left() == []

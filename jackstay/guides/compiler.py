@@ -24,8 +24,8 @@ _BYTES_PER_CHAR = 100
 """Roughly what a validator and a matcher keep for each character of a guide and its grammar."""
 
 # Reading and translating hold the GIL, which the decode loop needs. Past these, a worker does it.
-_MAX_LIGHT_CHARS = 64 * 2**10
-_MAX_LIGHT_S = 0.03
+_MAX_LIGHT_CHARS = 256 * 2**10
+_MAX_LIGHT_S = 0.06
 
 
 @dataclass(frozen=True, eq=False)
@@ -180,11 +180,13 @@ class Compiler:
             return self._adapters[engine]
 
 
-def _load_adapter(engine: Engine, vocabulary: Vocabulary, as_text: bool) -> Any:
+def _load_adapter(
+    engine: Engine, vocabulary: Vocabulary, as_text: bool, is_trial: bool = False
+) -> Any:
     if engine == "llguidance":
         from jackstay.guides.engines.llguidance import LLGuidanceEngine
 
-        return LLGuidanceEngine(vocabulary, default_limits=as_text)
+        return LLGuidanceEngine(vocabulary, default_limits=as_text, is_trial=is_trial)
     from jackstay.guides.engines.xgrammar import XGrammarEngine
 
     return XGrammarEngine(vocabulary)
@@ -193,14 +195,12 @@ def _load_adapter(engine: Engine, vocabulary: Vocabulary, as_text: bool) -> Any:
 def _load_job_handler(
     engine: Engine, vocabulary: Vocabulary, as_text: bool
 ) -> Callable[[Guide | Translation], _Tried]:
-    adapter = _load_adapter(engine, vocabulary, as_text)
+    adapter = _load_adapter(engine, vocabulary, as_text, is_trial=True)
 
     def handle(job: Guide | Translation) -> _Tried:
         with time_limit(MAX_COMPILE_S):
             translation = job.reading.translate(engine) if isinstance(job, Guide) else job
         compiled = adapter.compile(translation.grammar)
-        if engine == "llguidance":
-            compiled.fill_bitmask(vocabulary.allocate_bitmask())
         is_wanted = engine == "xgrammar" and not as_text
         return _Tried(engine, translation, compiled.serialize_json() if is_wanted else "")
 

@@ -14,7 +14,7 @@ MAX_GUIDE_BYTES = 4 * 2**20
 MAX_NESTING = 128
 """Levels of JSON in a schema, or of groups in a regex or a grammar."""
 MAX_FORCED_CHARS = 100_000
-"""The most text that one repetition may demand."""
+"""The most text that one part of a guide may demand."""
 MAX_COMPILE_S = 20.0
 """Processor time for compiling one guide."""
 MAX_COMPILE_BYTES = 2**30

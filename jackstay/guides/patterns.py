@@ -10,6 +10,9 @@ from jackstay.guides.limits import MAX_CHECK_S, OutOfTimeError, compute_time_lef
 _RE2_OPTIONS = re2.Options()
 _RE2_OPTIONS.log_errors = False
 _RE2_OPTIONS.never_capture = True
+_RE2_OPTIONS.max_mem = 32 * 2**20
+_MAX_UNROLLED_ATOMS = 100_000
+"""`regex` unrolls repetitions as it compiles."""
 
 
 class Pattern:
@@ -21,6 +24,8 @@ class Pattern:
         try:
             self._linear = re2.compile(source, _RE2_OPTIONS)
         except re2.error:
+            if parsed.num_unrolled_atoms > _MAX_UNROLLED_ATOMS:
+                raise GuideError("the regex is too large, or repeats too much") from None
             try:
                 self._backtracking = regex.compile(source, regex.ASCII, cache_pattern=False)
             except regex.error as error:

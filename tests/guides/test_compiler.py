@@ -52,6 +52,7 @@ def test_lark(compiler):
         ("start: missing", "missing"),
         ('start: "go " stuck\nstuck: stuck "!"', "stuck can never end"),
         ('start: "a" | "b" stuck\nstuck: ("!" | "?") stuck', "stuck can never end"),
+        ('start: "a" | "b" LONG{1000}\nLONG: /a{1000}/', "more than 100000 characters"),
         ('start: "a" <[3]>', "special token"),
         ("start: x\nx[max_tokens=2]: /.*/", "max_tokens"),
     ],
@@ -84,6 +85,11 @@ def test_large_guides_compile(compiler):
     guide = Guide.from_wire("json_schema", json.dumps({"properties": members}))
     assert len(guide.source) > 2 * 2**20
     assert compiler.compile(guide).allows('{"key7": 1, "key1999": 2}')
+
+
+def test_a_long_chain_of_rules_does_not_overflow_the_stack(compiler):
+    schema = {"properties": {f"k{number}": {"type": "null"} for number in range(5000)}}
+    assert compiler.compile(Guide.json_schema(schema)).allows('{"k4999": null}')
 
 
 def load_unruly_jobs():

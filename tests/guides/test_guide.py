@@ -60,6 +60,7 @@ def test_the_final_check(guide, good, bad):
         (Guide.regex, "(?!a)a", "no text matches"),
         (Guide.regex, "(" * 200 + ")" * 200, "more than 128 deep"),
         (Guide.regex, "(a{1000}){1000}", "more than 100000 characters"),
+        (Guide.regex, "(?<!b)(((a?){1000}){1000}){1000}", "repeats too much"),
         (Guide.regex, "a" * (MAX_GUIDE_BYTES + 1), "the limit is"),
         (Guide.ebnf, 'root ::= "a"\n  size', "line 2, column 3: the rule size is not defined"),
         (Guide.ebnf, 'start ::= "a"', "no rule named root"),

@@ -1,7 +1,9 @@
 """llguidance, which runs in this process under its own limits."""
 
-from collections.abc import Sequence
-from functools import cache
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -17,6 +19,9 @@ _LIMITS = LLParserLimits(
     max_lexer_states=100_000,
     max_grammar_size=2_000_000,
 )
+_MAX_SHALLOW_LINES = 200
+_STACK_BYTES = 256 * 2**20
+_stack_size_lock = threading.Lock()
 
 
 class _Tokens:
@@ -35,8 +40,14 @@ class _Tokens:
 
 
 class LLGuidanceEngine:
-    def __init__(self, vocabulary: Vocabulary, default_limits: bool = False) -> None:
-        """`default_limits` are for grammars that another program will compile again."""
+    def __init__(
+        self, vocabulary: Vocabulary, default_limits: bool = False, is_trial: bool = False
+    ) -> None:
+        """`default_limits` are for grammars that another program will compile again.
+
+        A trial gets less stack than the real compilation, so that what survives it is safe.
+        """
+        self._stack_bytes = _STACK_BYTES // (2 if is_trial else 1)
         self._vocabulary = vocabulary
         self._limits = None if default_limits else _LIMITS
         self._tokenizer = LLTokenizer(
@@ -45,10 +56,27 @@ class LLGuidanceEngine:
 
     def compile(self, grammar: str) -> "LLGuidanceMatcher":
         """A matcher at the start, to be forked. Releases the GIL."""
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=self._limits)
+        build = partial(LLMatcher, self._tokenizer, grammar, log_level=0, limits=self._limits)
+        is_shallow = grammar.count("\n") < _MAX_SHALLOW_LINES
+        matcher = build() if is_shallow else _run_on_large_stack(build, self._stack_bytes)
         if matcher.is_error():
             raise GuideError(f"llguidance cannot compile the guide: {_explain(matcher)}")
-        return LLGuidanceMatcher(matcher, self._vocabulary)
+        start = LLGuidanceMatcher(matcher, self._vocabulary)
+        # Some limits are only met with the first mask.
+        start.fork().fill_bitmask(self._vocabulary.allocate_bitmask())
+        return start
+
+
+def _run_on_large_stack(build: Callable[[], LLMatcher], num_bytes: int) -> LLMatcher:
+    """llguidance follows references between rules by recursion."""
+    with ThreadPoolExecutor(1) as thread:
+        with _stack_size_lock:
+            usual_bytes = threading.stack_size(num_bytes)
+            try:
+                future = thread.submit(build)
+            finally:
+                threading.stack_size(usual_bytes)
+        return future.result()
 
 
 class LLGuidanceMatcher:

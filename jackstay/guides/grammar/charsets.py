@@ -2,11 +2,12 @@
 
 import sys
 from array import array
+from bisect import bisect_left
 from functools import cache, lru_cache
 
 import regex
 
-from jackstay.guides.grammar.expr import MAX_CODE_POINT, Ranges
+from jackstay.guides.grammar.expr import MAX_CODE_POINT, Ranges, complement
 
 SHORTHANDS: dict[str, Ranges] = {
     "d": ((48, 57),),
@@ -32,14 +33,24 @@ def find_property(name: str, ascii_only: bool = False) -> Ranges | None:
     return tuple((run.start(), run.end() - 1) for run in runs.finditer(universe))
 
 
-def add_other_cases(ranges: Ranges) -> Ranges:
-    """These characters in both cases. ASCII and other letters do not stand in for each other."""
-    last_cased = 0x1E943
-    others = [
-        ord(other)
-        for low, high in ranges
-        for char in map(chr, range(low, min(high, last_cased) + 1))
+@cache
+def _list_case_pairs() -> list[tuple[int, int]]:
+    """ASCII and other letters do not stand in for each other."""
+    cased = regex.findall(r"\p{Changes_When_Casemapped}", _list_all_chars())
+    return [
+        (ord(char), ord(other))
+        for char in cased
         for other in (char.lower(), char.upper())
         if other != char and len(other) == 1 and other.isascii() == char.isascii()
     ]
-    return (*ranges, *zip(others, others, strict=True))
+
+
+@lru_cache(maxsize=1024)
+def add_other_cases(ranges: Ranges) -> Ranges:
+    pairs = _list_case_pairs()
+    spans = (
+        pairs[bisect_left(pairs, (low,)) : bisect_left(pairs, (high + 1,))] for low, high in ranges
+    )
+    return complement(
+        complement([*ranges, *((other, other) for span in spans for _, other in span)])
+    )

@@ -17,6 +17,13 @@ Ranges = tuple[tuple[int, int], ...]
 MAX_CODE_POINT = 0x10FFFF
 
 
+class TooLongError(GuideError):
+    """Engines work out all forced text at once, on the decode loop."""
+
+    def __init__(self, *_: object) -> None:
+        super().__init__(f"the guide demands a run of more than {MAX_FORCED_CHARS} characters")
+
+
 class Expr:
     is_nullable = False
     """Whether it matches the empty text without going through a rule."""
@@ -110,7 +117,10 @@ def _make(kind: Callable[..., _E], *fields: Any) -> _E:
     tick()
     key = (kind, *fields)
     if (expr := _interned.get(key)) is None:
-        expr = _interned[key] = kind(*fields)
+        expr = kind(*fields)
+        if expr.min_length > MAX_FORCED_CHARS:
+            raise TooLongError
+        _interned[key] = expr
     return expr
 
 
@@ -168,7 +178,7 @@ def repeat(item: Expr, low: int = 0, high: int | None = None) -> Expr:
     if item.is_nullable:
         low = 0
     if low * max(item.min_length, 1) > MAX_FORCED_CHARS:
-        raise GuideError(f"the guide demands a run of more than {MAX_FORCED_CHARS} characters")
+        raise TooLongError
     if high is not None:
         # Engines count in 32 bits, and no reply comes near this.
         high = min(high, 2**30)

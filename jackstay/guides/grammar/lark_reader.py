@@ -4,19 +4,33 @@ import json
 import re
 
 from jackstay.errors import GuideError
-from jackstay.guides.grammar.expr import NOTHING, Expr, Rule, alt, optional, seq, text
-from jackstay.guides.grammar.rules import prune
+from jackstay.guides.grammar.expr import (
+    NOTHING,
+    Expr,
+    Rule,
+    TooLongError,
+    alt,
+    optional,
+    repeat,
+    seq,
+    text,
+)
+from jackstay.guides.grammar.regex_reader import read_regex
+from jackstay.guides.grammar.rules import inline, prune
 from jackstay.guides.grammar.scanner import Scanner
+from jackstay.guides.limits import OutOfTimeError
 
 _SPACE = re.compile(r"(?:\s|(?:#|//)[^\n]*+)*+")
 _NAME = r"[A-Za-z_][\w-]*+(?:::(?:_|\w++(?:\([^)]*+\))?))?"
 _DEFINITION = re.compile(rf"[?!]?({_NAME})(?:\.-?\d++)?(\[[^\]\n]*+\])?[ \t]*+:(?!:)")
 _REFERENCE = re.compile(_NAME)
-_LITERAL = re.compile(r'"(?:[^"\\\n]|\\.)*+"i?|/(?:[^/\\]|\\.)++/[a-z]*+', re.S)
+_LITERAL = re.compile(
+    r'"(?P<string>(?:[^"\\\n]|\\.)*+)"i?|/(?P<regex>(?:[^/\\]|\\.)++)/[a-z]*+', re.S
+)
 _SPECIAL_TOKEN = re.compile(r"<[^<>\s]++>")
 _EMBEDDED_JSON = re.compile(r"%(?!lark)\w++\s*+(?=\{)")
 _STATEMENT = re.compile(r"%(?:import|ignore|declare|override|if)\b[^\n]*+|->\s*+[\w-]++")
-_OPTIONAL = re.compile(r"[?*]|\{\s*+0?\s*+,[^}]*+\}|\{\s*+0\s*+\}|~\s*+0\b(?:\.\.\d++)?")
+_QUANTIFIER = re.compile(r"[?*+]|\{\s*+(\d{0,18})[\d\s,]*+\}|~\s*+(\d{1,18})(?:\.\.\d++)?")
 _UNSUPPORTED_OPTION = re.compile(r"\b(max_tokens|temperature|stop)\s*=")
 _TERMINAL = text("t")
 
@@ -48,6 +62,8 @@ class _Reader(Scanner):
         prune(NOTHING, list(self._rules.values()))
         if dead := [name for name, rule in self._rules.items() if rule.body is NOTHING]:
             raise GuideError(f"the grammar has a dead end: {', '.join(dead[:10])} can never end")
+        # Putting the rules together shows if they demand too much text.
+        inline(alt(*reversed(self._rules.values())))
 
     def _find_rule(self, name: str) -> Rule:
         # What a rule with a parameter can do depends on that, which is not followed here.
@@ -60,9 +76,10 @@ class _Reader(Scanner):
                 break
             if self.skip("|"):
                 options.append([])
-            elif options[-1] and self.scan(_OPTIONAL):
-                options[-1][-1] = optional(options[-1][-1])
-            elif not self.skip("+"):
+            elif options[-1] and (quantifier := self.scan(_QUANTIFIER)):
+                least = int(quantifier[1] or quantifier[2] or quantifier[0] == "+")
+                options[-1][-1] = repeat(options[-1][-1], least)
+            else:
                 options[-1].append(self._read_atom())
         return alt(*(seq(*items) for items in options))
 
@@ -76,14 +93,30 @@ class _Reader(Scanner):
             return _TERMINAL if "::" in name[0] else self._find_rule(name[0])
         if token := self.scan(_SPECIAL_TOKEN):
             raise self.fail(f"a reply is text, and cannot hold the special token {token[0]}")
+        if literal := self.scan(_LITERAL):
+            return text("t" * max(_measure(literal), 1))
         if self.scan(_EMBEDDED_JSON):
             try:
                 self.position = json.JSONDecoder().raw_decode(self.source, self.position)[1]
             except ValueError as error:
                 raise self.fail(f"the JSON is not valid: {error}") from None
-        elif not (self.scan(_LITERAL) or self.scan(_STATEMENT)) and (char := self.take()) in "([":
+        elif not self.scan(_STATEMENT) and (char := self.take()) in "([":
             inside = self._read_options()
             if self.peek() in (")", "]"):
                 self.take()
             return inside if char == "(" else optional(inside)
         return _TERMINAL
+
+
+def _measure(literal: re.Match[str]) -> int:
+    """The length of its shortest match, roughly."""
+    try:
+        return (
+            len(literal["string"])
+            if literal["regex"] is None
+            else read_regex(literal["regex"]).whole.min_length
+        )
+    except (TooLongError, OutOfTimeError):
+        raise
+    except GuideError:
+        return 1

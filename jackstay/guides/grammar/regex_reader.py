@@ -49,7 +49,9 @@ class Regex:
     """The regex with every set spelt out, so that it means the same to RE2 and to `regex`."""
     unmasked: tuple[str, ...]
     """The features that the expressions leave out, which makes them looser."""
-    lookaheads: tuple[tuple[Expr, bool], ...] = ()
+    num_unrolled_atoms: int
+    """Its size with every part written as often as it must come."""
+    lookaheads: tuple[tuple[Expr, bool], ...]
     """Of those, the lookaheads that open the regex: the texts of each, and if they must match."""
 
     @property
@@ -68,7 +70,13 @@ def read_regex(source: str) -> Regex:
     ways = reader.read_options()
     if reader.peek():
         raise reader.fail("this ) closes nothing")
-    return Regex(ways, "".join(reader.plain), tuple(reader.unmasked), tuple(reader.lookaheads))
+    return Regex(
+        ways,
+        "".join(reader.plain),
+        tuple(reader.unmasked),
+        reader.num_atoms,
+        tuple(reader.lookaheads),
+    )
 
 
 class _Reader(Scanner):
@@ -77,6 +85,7 @@ class _Reader(Scanner):
         self.plain: list[str] = []
         self.unmasked: list[str] = []
         self.lookaheads: list[tuple[Expr, bool]] = []
+        self.num_atoms = 0
         self._opening_ends = int(source.startswith("^"))
         self._flags: frozenset[str] = frozenset()
         self._num_groups = 0
@@ -98,7 +107,7 @@ class _Reader(Scanner):
         parts: list[_Ways] = []
         unanchored: list[Expr] = []
         while self.peek() not in ("", "|", ")"):
-            ways = self._read_quantifier(self._read_atom())
+            ways = self._read_repeated_atom()
             if ways.keys() == {_FREE}:
                 unanchored.append(ways[_FREE])
             else:
@@ -106,10 +115,14 @@ class _Reader(Scanner):
                 unanchored = []
         return reduce(_join, [*parts, {_FREE: seq(*unanchored)}])
 
-    def _read_quantifier(self, ways: _Ways) -> _Ways:
+    def _read_repeated_atom(self) -> _Ways:
+        num_before = self.num_atoms
+        ways = self._read_atom()
+        self.num_atoms += 1
         if not (quantifier := self.scan(_QUANTIFIER)):
             return ways
         low, high = self.to_counts(quantifier)
+        self.num_atoms += (self.num_atoms - num_before) * max(low - 1, 0)
         self.plain.append(f"{{{low},{'' if high is None else high}}}")
         if self.skip("?"):
             self.plain.append("?")

@@ -27,17 +27,14 @@ class Member(NamedTuple):
 
 
 def join_items(prefix: list[Expr], rest: Expr, least: int, most: int | None) -> Expr:
-    first, *others = (prefix if most is None else prefix[: most or 1]) or [rest]
-    num_placed = len(others) + 1
-    if most == 0:
+    if most is not None and (least > most or most == 0):
         return NOTHING if least else EMPTY
-    items = repeat(seq(COMMA, rest), max(least - num_placed, 0), most and most - num_placed)
-    if most is not None and least > most:
-        return NOTHING
-    for index in range(len(others), 0, -1):
-        items = seq(COMMA, others[index - 1], items)
-        items = items if index < least else optional(items)
-    return seq(first, items) if least else optional(seq(first, items))
+    first, *others = prefix[:most] or [rest]
+    placed = [first, *(seq(COMMA, item) for item in others)]
+    items = repeat(seq(COMMA, rest), max(least - len(placed), 0), most and most - len(placed))
+    for item in reversed(placed[least:]):
+        items = optional(seq(item, items))
+    return seq(*placed[:least], items)
 
 
 def join_distinct(values: list[Expr], least: int, most: int | None) -> list[Rule] | None:

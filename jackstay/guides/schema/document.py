@@ -8,7 +8,7 @@ from urllib.parse import unquote, urldefrag, urljoin
 from jackstay.errors import GuideError
 from jackstay.guides.grammar.regex_reader import Regex, read_regex
 from jackstay.guides.lazy import lazy
-from jackstay.guides.limits import MAX_NESTING, tick
+from jackstay.guides.limits import MAX_NESTING, OutOfTimeError, tick
 
 DRAFTS = {"draft-04": 4, "draft-06": 6, "draft-07": 7, "2019-09": 2019, "2020-12": 2020}
 REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
@@ -216,7 +216,8 @@ class Document:
             try:
                 self._patterns[source] = read_regex(source)
             except GuideError as error:
-                raise type(error)(f"bad schema at {place}: {error}") from None
+                kind = OutOfTimeError if isinstance(error, OutOfTimeError) else GuideError
+                raise kind(f"bad schema at {place}: {error}") from None
         return self._patterns[source]
 
 

@@ -24,6 +24,7 @@ from jackstay.guides.schema.numbers import NOT_WHOLE, spell_multiples, spell_ran
 from jackstay.guides.schema.shape import NUMBERS, Bound, Scalar, Shape
 from jackstay.guides.schema.strings import FREE_CHAR, Language, escape, needs_escapes, read_language
 
+_QUOTE = text('"')
 _WORDS = [Scalar.of(value) for value in (None, True, False)]
 
 # Where strings are written out state by state, each costs xgrammar a pass over the vocabulary.
@@ -40,7 +41,7 @@ class ScalarBuilder:
     unmasked: list[Keyword] = field(default_factory=list)
     _numbers: dict[Hashable, Expr] = field(default_factory=dict)
     _strings: dict[tuple[Language, str], Expr] = field(default_factory=dict)
-    _string_states: dict[tuple[bool, str], dict[State, Rule]] = field(default_factory=dict)
+    _string_states: dict[bool, dict[State, Rule]] = field(default_factory=dict)
 
     def build(self, shape: Shape, place: str) -> Expr:
         if shape.values is not None:
@@ -111,13 +112,13 @@ class ScalarBuilder:
             if language.is_empty():
                 string = NOTHING
             elif self.has_lexer:
-                string = token(seq(text('"'), _spell_content(language), text(f'"{suffix}')))
+                string = token(seq(_QUOTE, _spell_content(language), text(f'"{suffix}')))
             else:
-                string = seq(text('"'), self._write_out(language, origin, f'"{suffix}'))
+                string = seq(_QUOTE, self._write_out(language, origin), text(suffix))
             self._strings[language, suffix] = string
         return self._strings[language, suffix]
 
-    def _write_out(self, language: Language, origin: Keyword, ending: str) -> Expr:
+    def _write_out(self, language: Language, origin: Keyword) -> Expr:
         """The rest of a string after its quote, loosened until it has few enough states.
 
         xgrammar computes ahead of time the masks of rules that end with the closing quote. Any
@@ -125,9 +126,9 @@ class ScalarBuilder:
         """
         includes = language.list_includes()
         if len(includes) == 1 and not language.excludes and not needs_escapes(includes[0]):
-            return seq(escape(includes[0]), text(ending))
+            return seq(escape(includes[0]), _QUOTE)
         is_long = max(language.min_length, language.max_length or 0) > _MAX_COUNTED_CHARS
-        if not is_long and (rule := self._build_states(language, ending)):
+        if not is_long and (rule := self._build_states(language)):
             return rule
         if language.max_length is not None or language.min_length:
             keyword = "minLength" if language.max_length is None else "maxLength"
@@ -138,12 +139,12 @@ class ScalarBuilder:
         else:
             keyword, looser = origin.keyword, Language(language.includes[:-1])
         self.unmasked.append(Keyword(keyword, origin.place))
-        return self._write_out(looser, origin, ending)
+        return self._write_out(looser, origin)
 
-    def _build_states(self, language: Language, ending: str) -> Rule | None:
+    def _build_states(self, language: Language) -> Rule | None:
         automaton = language.build_automaton()
         room = _MAX_STATES_PER_GUIDE - sum(map(len, self._string_states.values()))
-        known = self._string_states.setdefault((language.is_free, ending), {})
+        known = self._string_states.setdefault(language.is_free, {})
 
         def find_moves(state: State) -> list[tuple[Expr, State]]:
             moves = automaton.find_moves(state)
@@ -153,7 +154,7 @@ class ScalarBuilder:
             # The loosest strings take a state or two, and there is always room for those.
             limit = max(min(room, _MAX_STATES_PER_STRING), 2)
             start, accepts = automaton.start, automaton.accepts
-            self.rules += build_rules(start, find_moves, accepts, limit, known, text(ending)) or ()
+            self.rules += build_rules(start, find_moves, accepts, limit, known, _QUOTE) or ()
         return known.get(automaton.start)
 
 

@@ -53,7 +53,7 @@ async def time_batch(rows: list[Row], url: str, concurrency: int) -> float:
             progress = await run_batch(client, job, concurrency=concurrency)
         elapsed_s = time.perf_counter() - start
     if progress.num_failed:
-        raise SystemExit(f"rows failed: {progress.first_failures}")
+        raise SystemExit(f"rows failed: {progress.messages}")
     return elapsed_s
 
 

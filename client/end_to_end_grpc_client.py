@@ -32,7 +32,7 @@ UNSUPPORTED_FLAGS = (
 
 
 class Refuse(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *_: Any) -> None:  # type: ignore[override]
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any) -> None:
         parser.error(f"jackstay does not support {self.option_strings[0]}")
 
 

@@ -10,7 +10,7 @@ def solve(s: jackstay.State, question: str) -> None:
     s += assistant(
         gen("reasoning", max_tokens=48, stop="\n\n")
         + "\n\nSo the answer is "
-        + gen("answer", regex=r"\d{1,6}")
+        + gen("answer", regex=r"\d{1,6}\.?")
     )
 
 

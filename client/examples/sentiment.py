@@ -4,7 +4,7 @@ from typing import Literal
 
 import jackstay
 
-Sentiment = Literal["positive", "negative", "neutral"]
+Sentiment = Literal["positive", "negative"]
 
 REVIEWS = [
     "The best kettle I have ever owned. I love it.",
@@ -13,6 +13,9 @@ REVIEWS = [
 ]
 
 with jackstay.Client() as client:
-    prompts = [f"Review: {text}\nIs this review positive, negative or neutral?" for text in REVIEWS]
-    for review, label in zip(REVIEWS, client.generate_many(prompts, Sentiment), strict=True):
-        print(f"{label}: {review}")
+    prompts = [f"Review: {review}\nWhat is the sentiment?" for review in REVIEWS]
+    # A small model does better when its answer has been begun for it.
+    labels = client.generate_many(prompts, Sentiment, reply_prefix="The sentiment is:\n")
+
+for label, review in zip(labels, REVIEWS, strict=True):
+    print(f"{label}: {review}")

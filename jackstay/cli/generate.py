@@ -1,5 +1,6 @@
 """`jackstay generate`, and the flags with which commands reach a server."""
 
+import io
 import sys
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -13,7 +14,14 @@ from jackstay.errors import RequestError
 
 OptionFlags = Annotated[
     Options | None,
-    Parameter(name="*", group="Generation", negative="", json_dict=False, json_list=False),
+    Parameter(
+        name="*",
+        group="Generation",
+        negative="",
+        json_dict=False,
+        json_list=False,
+        allow_leading_hyphen=True,
+    ),
 ]
 
 
@@ -51,6 +59,8 @@ def generate(
     """
     wanted = (guide or GuideFlags()).to_guide()
     text = _read_stdin() if prompt is None or prompt == "-" else prompt
+    if isinstance(sys.stdout, io.TextIOWrapper):  # The locale's encoding may not hold the reply.
+        sys.stdout.reconfigure(encoding="utf-8")
     with Client(**asdict(server or ServerFlags())) as client:
         if stream:
             with client.stream(text, wanted, **options or {}) as pieces:

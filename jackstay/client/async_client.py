@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self, Unpack, overload
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, Unpack, overload
 
 from tenacity import (
     AsyncRetrying,
@@ -14,7 +14,6 @@ from tenacity import (
     wait_exponential,
     wait_random,
 )
-from typing_extensions import TypeVar
 
 from jackstay.client.concurrency import DEFAULT_CONCURRENCY, for_each
 from jackstay.client.outputs import read_output
@@ -26,9 +25,10 @@ from jackstay.guides import Guide
 from jackstay.wire import Piece, Request
 
 if TYPE_CHECKING:
+    # Unlike `type`, it covers Literal. mypy reads it only outside a union, hence the overloads.
     from typing_extensions import TypeForm
 
-T = TypeVar("T", default=Any)
+T = TypeVar("T")
 
 DEFAULT_TIMEOUT_S = 600
 DEFAULT_MAX_RETRIES = 3
@@ -73,23 +73,43 @@ class AsyncClient:
     async def generate(self, prompt: Prompt, **options: Unpack[Options]) -> str: ...
     @overload
     async def generate(
-        self, prompt: Prompt, output: TypeForm[T] | Guide, **options: Unpack[Options]
+        self, prompt: Prompt, output: TypeForm[T], **options: Unpack[Options]
     ) -> T: ...
+    @overload
+    async def generate(
+        self, prompt: Prompt, output: Guide | None, **options: Unpack[Options]
+    ) -> Any: ...
     async def generate(self, prompt: Prompt, output: Any = str, **options: Unpack[Options]) -> Any:
         """The answer to `prompt`, as a value of type `output`."""
         return (await self.reply(prompt, output, **options)).value
 
+    @overload
     async def reply(
-        self, prompt: Prompt, output: TypeForm[T] | Guide | None = None, **options: Unpack[Options]
-    ) -> Reply[T]:
+        self, prompt: Prompt, output: TypeForm[T], **options: Unpack[Options]
+    ) -> Reply[T]: ...
+    @overload
+    async def reply(
+        self, prompt: Prompt, output: Guide | None = None, **options: Unpack[Options]
+    ) -> Reply[Any]: ...
+    async def reply(
+        self, prompt: Prompt, output: Any = None, **options: Unpack[Options]
+    ) -> Reply[Any]:
         """Like `generate`, with the text, the reasoning and the token counts beside the value."""
         wanted = read_output(output)
         request = build_request(prompt, wanted.guide, self._defaults | options)
         return Reply.join(await self._retrying.copy()(self._collect, request), wanted)
 
+    @overload
     def stream(
-        self, prompt: Prompt, output: TypeForm[T] | Guide | None = None, **options: Unpack[Options]
-    ) -> AsyncStream[T]:
+        self, prompt: Prompt, output: TypeForm[T], **options: Unpack[Options]
+    ) -> AsyncStream[T]: ...
+    @overload
+    def stream(
+        self, prompt: Prompt, output: Guide | None = None, **options: Unpack[Options]
+    ) -> AsyncStream[Any]: ...
+    def stream(
+        self, prompt: Prompt, output: Any = None, **options: Unpack[Options]
+    ) -> AsyncStream[Any]:
         """The reply's text as it is generated. It is tried again only until the first arrives."""
         wanted = read_output(output)
         request = build_request(prompt, wanted.guide, self._defaults | options, stream=True)
@@ -99,7 +119,7 @@ class AsyncClient:
     async def generate_many(
         self,
         prompts: Iterable[Prompt],
-        output: TypeForm[T] | Guide | None = None,
+        output: TypeForm[T],
         *,
         concurrency: int = ...,
         return_exceptions: Literal[False] = False,
@@ -109,12 +129,22 @@ class AsyncClient:
     async def generate_many(
         self,
         prompts: Iterable[Prompt],
-        output: TypeForm[T] | Guide | None = None,
+        output: TypeForm[T],
         *,
         concurrency: int = ...,
         return_exceptions: bool,
         **options: Unpack[Options],
     ) -> list[T | JackstayError]: ...
+    @overload
+    async def generate_many(
+        self,
+        prompts: Iterable[Prompt],
+        output: Guide | None = None,
+        *,
+        concurrency: int = ...,
+        return_exceptions: bool = ...,
+        **options: Unpack[Options],
+    ) -> list[Any]: ...
     async def generate_many(
         self,
         prompts: Iterable[Prompt],

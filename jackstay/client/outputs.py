@@ -19,18 +19,29 @@ class Output:
     parse: Callable[[str], Any]
 
 
+def is_json(guide: Guide | None) -> bool:
+    return guide is not None and guide.kind in ("json", "json_schema")
+
+
 def read_output(wanted: Any) -> Output:
     """`wanted` is a `Guide`, or any type that Pydantic knows. `str` and None mean free text."""
     if wanted is None or wanted is str:
         return Output(None, str)
     if isinstance(wanted, Guide):
-        return Output(wanted, json.loads if wanted.kind in ("json", "json_schema") else str)
+        return Output(wanted, _parse_json if is_json(wanted) else str)
     if isinstance(wanted, str) or not isinstance(wanted, Hashable):
         raise GuideError(
             f"expected a type or a Guide, not a {type(wanted).__name__}: "
             "wrap it in Guide.json_schema(), Guide.choice() or Guide.regex()"
         )
     return _read_type(wanted)
+
+
+def _parse_json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:  # Python limits digits and nesting.
+        raise CheckFailedError(f"the reply cannot be parsed: {error}") from None
 
 
 @lru_cache(maxsize=256)

@@ -48,22 +48,34 @@ class Client:
     @overload
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> str: ...
     @overload
-    def generate(
-        self, prompt: Prompt, output: TypeForm[T] | Guide, **options: Unpack[Options]
-    ) -> T: ...
+    def generate(self, prompt: Prompt, output: TypeForm[T], **options: Unpack[Options]) -> T: ...
+    @overload
+    def generate(self, prompt: Prompt, output: Guide | None, **options: Unpack[Options]) -> Any: ...
     def generate(self, prompt: Prompt, output: Any = str, **options: Unpack[Options]) -> Any:
         """The answer to `prompt`, as a value of type `output`."""
         return self.reply(prompt, output, **options).value
 
+    @overload
     def reply(
-        self, prompt: Prompt, output: TypeForm[T] | Guide | None = None, **options: Unpack[Options]
-    ) -> Reply[T]:
+        self, prompt: Prompt, output: TypeForm[T], **options: Unpack[Options]
+    ) -> Reply[T]: ...
+    @overload
+    def reply(
+        self, prompt: Prompt, output: Guide | None = None, **options: Unpack[Options]
+    ) -> Reply[Any]: ...
+    def reply(self, prompt: Prompt, output: Any = None, **options: Unpack[Options]) -> Reply[Any]:
         """Like `generate`, with the text, the reasoning and the token counts beside the value."""
         return background.run(self.aio.reply(prompt, output, **options))
 
+    @overload
     def stream(
-        self, prompt: Prompt, output: TypeForm[T] | Guide | None = None, **options: Unpack[Options]
-    ) -> Stream[T]:
+        self, prompt: Prompt, output: TypeForm[T], **options: Unpack[Options]
+    ) -> Stream[T]: ...
+    @overload
+    def stream(
+        self, prompt: Prompt, output: Guide | None = None, **options: Unpack[Options]
+    ) -> Stream[Any]: ...
+    def stream(self, prompt: Prompt, output: Any = None, **options: Unpack[Options]) -> Stream[Any]:
         """The reply's text as it is generated."""
         return Stream(self.aio.stream(prompt, output, **options))
 
@@ -71,7 +83,7 @@ class Client:
     def generate_many(
         self,
         prompts: Iterable[Prompt],
-        output: TypeForm[T] | Guide | None = None,
+        output: TypeForm[T],
         *,
         concurrency: int = ...,
         return_exceptions: Literal[False] = False,
@@ -81,12 +93,22 @@ class Client:
     def generate_many(
         self,
         prompts: Iterable[Prompt],
-        output: TypeForm[T] | Guide | None = None,
+        output: TypeForm[T],
         *,
         concurrency: int = ...,
         return_exceptions: bool,
         **options: Unpack[Options],
     ) -> list[T | JackstayError]: ...
+    @overload
+    def generate_many(
+        self,
+        prompts: Iterable[Prompt],
+        output: Guide | None = None,
+        *,
+        concurrency: int = ...,
+        return_exceptions: bool = ...,
+        **options: Unpack[Options],
+    ) -> list[Any]: ...
     def generate_many(
         self,
         prompts: Iterable[Prompt],

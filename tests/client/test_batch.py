@@ -257,6 +257,27 @@ def test_an_unusable_job_is_refused_before_any_request(batch, triton, texts, pro
     assert (triton.requests, list(batch.input.parent.iterdir())) == ([], [batch.input])
 
 
+def test_a_skipped_title_and_a_row_of_totals_are_pointed_out(batch):
+    batch.input = batch.input.with_suffix(".csv")
+    batch.input.write_text("Sales\nid,text\n1,a\nTotal,\n")
+    status, _, err = batch.run()
+    assert (status, len(batch.results())) == (0, 2)
+    assert "note: line 2 is the header" in err
+    assert "note: 'text' is empty in 1 of 2 rows, first on line 4" in err
+
+
+def test_json_output_keeps_the_models_numbers_on_one_line(batch):
+    batch.give(["[\n  0.99999999999999999999,\r\n  1e999\n]\n"])
+    batch.run("--json")
+    assert batch.output.read_text().endswith('"output": [ 0.99999999999999999999, 1e999 ]}\n')
+
+
+def test_a_wrong_url_stops_the_run_rather_than_fail_each_row(batch, server):
+    batch.url = f"{server.http_url}/elsewhere"
+    status, _, err = batch.run()
+    assert (status, "/elsewhere" in err, batch.output.exists()) == (1, True, False)
+
+
 def test_the_template_may_be_a_file(batch, tmp_path):
     (tmp_path / "prompt.txt").write_bytes(b"\xef\xbb\xbfSay\r\n{{ text }}\r\n")
     batch.run(prompt=tmp_path / "prompt.txt")

@@ -23,7 +23,7 @@ def read(tmp_path):
     def read(content, name="rows.csv", template=TEMPLATE):
         path = tmp_path / name
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        rows = read_rows(path, template.columns)
+        rows = read_rows(path, template.columns, [])
         return [row.problem or template.fill(row.content) for row in rows]
 
     return read
@@ -136,7 +136,7 @@ def test_whatever_a_csv_writer_writes_is_read_back(tmp_path_factory, texts, deli
     with path.open("w", newline="", encoding="utf-8") as file:
         rows = [*title, ["id", "review_text"], *enumerate(texts)]
         csv.writer(file, delimiter=delimiter).writerows(rows)
-    assert [row.content["review_text"] for row in read_rows(path, TEMPLATE.columns)] == texts
+    assert [row.content["review_text"] for row in read_rows(path, TEMPLATE.columns, [])] == texts
 
 
 @pytest.mark.parametrize(

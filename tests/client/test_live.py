@@ -20,11 +20,11 @@ from jackstay.guides import Guide
 CLIENT_DIR = Path(__file__).parents[2] / "client"
 YEAR = "What is the year after 2024? Answer:"
 EXAMPLES = {
-    "sentiment": r"((positive|negative|neutral): .+\n){3}",
+    "sentiment": r"((positive|negative): .+\n){3}",
     "record": r'\{"make":".*","year":\d{4},"body":"(hatchback|estate|van)"\}\n',
     "email_regex": r"[a-z]+\.[a-z]+@[a-z]+\.(com|org)\n",
     "sql_grammar": r"SELECT [a-z, ]+ FROM customers( WHERE .+)?;\n",
-    "reason_then_answer": r"reasoning: (?s:.+)\nanswer: \d+\n",
+    "reason_then_answer": r"reasoning: (?s:.+)\nanswer: \d+\.?\n",
     "judge": r"([1-5]/5 for .+\n){2}",
     "fork": r"(.+: (Yes|No) \([1-9]\d+ of \d+ tokens cached\)\n){4}",
 }

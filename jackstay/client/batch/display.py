@@ -20,16 +20,16 @@ class ProgressDisplay:
         self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
         self._live = Live(console=self._console, auto_refresh=False, transient=True)
         self._progress: Progress | None = None
-        self._num_failures_shown = 0
+        self._num_messages_shown = 0
         self._start_time = self._log_time = 0.0
 
     def show(self, progress: Progress) -> None:
         now = time.monotonic()
         if self._progress is None:
             self._progress, self._start_time, self._log_time = progress, now, now
-        for failure in progress.first_failures[self._num_failures_shown :]:
-            self._console.print(failure, soft_wrap=True)
-        self._num_failures_shown = len(progress.first_failures)
+        for message in progress.messages[self._num_messages_shown :]:
+            self._console.print(message, soft_wrap=True)
+        self._num_messages_shown = len(progress.messages)
         if self._console.is_interactive:
             line = Table.grid(padding=(0, 1))
             bar = ProgressBar(progress.num_rows, progress.num_finished, width=20)

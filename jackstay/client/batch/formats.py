@@ -21,8 +21,9 @@ class JsonLines:
     header = b""
 
     def encode(self, result: Result) -> bytes:
-        outcome = {"output": result.output} if result.error is None else {"error": result.error}
-        text = _to_json({"index": result.index, "input": result.input, **outcome})
+        name = "output" if result.error is None else "error"
+        outcome = f'"{name}": {result.output_json or _to_json(result.error)}'
+        text = f'{{"index": {result.index}, "input": {_to_json(result.input)}, {outcome}}}'
         return _to_bytes(_LINE_SEPARATORS.sub(lambda at: f"\\u{ord(at[0]):04x}", text) + "\n")
 
 
@@ -49,8 +50,9 @@ class Table:
         if not isinstance(result.input, dict):
             error = f"{error}; it reads: {_to_json(result.input)}"
         inputs = _pick(result.input, self._columns)
-        outputs = _pick(result.output, self._properties)
-        return self._line([result.index, *inputs, result.output, *outputs, error])
+        output = json.loads(result.output_json or "null")
+        whole = result.output_json if isinstance(output, dict | list) else output
+        return self._line([result.index, *inputs, whole, *_pick(output, self._properties), error])
 
     def _line(self, values: Iterable[Any]) -> bytes:
         line = io.StringIO()

@@ -1,18 +1,16 @@
 """What a batch is asked to do, and whether stored results belong to it."""
 
-import hashlib
 import json
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from jackstay.client.batch.formats import JsonLines, Table, choose_format, is_table
 from jackstay.client.batch.journal import Journal
-from jackstay.client.batch.rows import Row, read_rows
+from jackstay.client.batch.survey import Survey
 from jackstay.client.batch.template import PromptTemplate
 from jackstay.client.requests import Options
-from jackstay.errors import RequestError, SetupError
+from jackstay.errors import SetupError
 from jackstay.guides import Guide
 
 
@@ -30,13 +28,14 @@ class Job:
 
     def start(self, journal: Journal) -> None:
         """Copy the input into the journal. An unusable one is refused before any request."""
-        facts = self._describe()
-        journal.start(self._survey(facts), facts)
+        survey = Survey(self.input, self.template, lists_columns=is_table(self.output))
+        journal.start(survey.read(), lambda: self._describe() | survey.facts())
 
     def check_is_same(self, stored: dict[str, Any]) -> None:
-        facts = self._describe()
-        for _ in self._survey(facts):
+        survey = Survey(self.input, self.template, lists_columns=False)
+        for _ in survey.read():
             pass
+        facts = self._describe() | survey.facts()
         if changed := [
             name for name in ("input", "prompt", "guide") if facts[name] != stored[name]
         ]:
@@ -59,30 +58,3 @@ class Job:
             "prompt": [self.template.source, *(options.get(name) or None for name in wording)],
             "guide": guide and [guide.kind, guide.source, guide.extra_properties],
         }
-
-    def _survey(self, facts: dict[str, Any]) -> Iterator[Row]:
-        """Yield the rows, then add their digest and columns to `facts`. A pipe is read once."""
-        digest = hashlib.sha256()
-        columns: dict[str, None] = {}
-        first_problem, is_usable = None, False
-        for row in read_rows(self.input, self.template.columns):
-            digest.update(json.dumps(row.content).encode())
-            if not row.problem and is_table(self.output):
-                columns.update(dict.fromkeys(row.content))
-            if not is_usable:
-                problem = row.problem or self._template_problem(row)
-                is_usable = problem is None
-                first_problem = first_problem or f"line {row.line}: {problem}"
-            yield row
-        if first_problem is None:
-            raise RequestError(f"{self.input} has no rows")
-        if not is_usable:
-            raise RequestError(f"no row of {self.input} can be used; {first_problem}")
-        facts.update(input=digest.hexdigest(), columns=list(columns))
-
-    def _template_problem(self, row: Row) -> str | None:
-        try:
-            self.template.fill(row.content)
-        except RequestError as error:
-            return str(error)
-        return None

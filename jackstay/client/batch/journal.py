@@ -6,7 +6,7 @@ its row's number, so no interruption can lose a row or count one twice.
 
 import json
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -31,7 +31,8 @@ _TABLES = (
 class Result(NamedTuple):
     index: int  # type: ignore[assignment]
     input: Any
-    output: Any
+    output_json: str | None
+    """JSON as the model wrote it: a float might round a number to one that breaks the guide."""
     error: str | None
 
 
@@ -77,18 +78,20 @@ class Journal:
         facts = self._db.execute("SELECT name, json FROM facts")
         return {name: json.loads(text) for name, text in facts}
 
-    def start(self, rows: Iterable[Row], facts: dict[str, Any]) -> None:
-        """Replace all that is stored. `facts` is read after `rows`, which may add to it."""
+    def start(self, rows: Iterable[Row], describe: Callable[[], dict[str, Any]]) -> None:
+        """Replace all that is stored. `describe` gives the facts, once the rows have been read."""
         with self._db:
             self._db.execute("BEGIN")
             for table in ("facts", "rows", "results"):
                 self._db.execute(f"DELETE FROM {table}")
             self._db.executemany("INSERT INTO rows VALUES (?, ?)", enumerate(map(json.dumps, rows)))
-            named = [(name, json.dumps(value)) for name, value in facts.items()]
+            named = [(name, json.dumps(value)) for name, value in describe().items()]
             self._db.executemany("INSERT INTO facts VALUES (?, ?)", named)
 
-    def record(self, index: int, *, output: Any = None, error: str | None = None) -> None:
-        texts = (json.dumps(output), None) if error is None else (None, json.dumps(error))
+    def record(
+        self, index: int, *, output_json: str | None = None, error: str | None = None
+    ) -> None:
+        texts = (output_json, None if error is None else json.dumps(error))
         self._db.execute("INSERT OR REPLACE INTO results VALUES (?, ?, ?)", (index, *texts))
 
     def count_rows(self) -> int:
@@ -109,7 +112,7 @@ class Journal:
             if output is None and error is None:
                 return
             content = Row(*json.loads(row)).content
-            yield Result(index, content, output and json.loads(output), error and json.loads(error))
+            yield Result(index, content, output, error and json.loads(error))
 
     def has_results(self) -> bool:
         return bool(self._one("SELECT EXISTS (SELECT * FROM results)"))

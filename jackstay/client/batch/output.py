@@ -17,6 +17,7 @@ class OutputFile:
         self._journal = journal
         self._format = file_format
         self._num_written = 0
+        self._was_cut = False
         self._is_new = not path.exists()
         self._file = path.open("a+b")
         try:
@@ -29,10 +30,14 @@ class OutputFile:
 
     def write_up_to(self, stop: int) -> None:
         """Append the results of the rows before `stop`. They must not change afterwards."""
+        if self._was_cut:  # After a failed write, another would leave a gap.
+            return
+        self._was_cut = True
         for result in self._journal.results(self._num_written, stop):
-            self._num_written += 1
             self._file.write(self._format.encode(result))
+            self._num_written += 1
         self._file.flush()
+        self._was_cut = False
 
     def close(self) -> None:
         """A run that got no result leaves nothing behind that would stand in the next one's way."""

@@ -26,8 +26,11 @@ class Row(NamedTuple):
     problem: str | None = None
 
 
-def read_rows(path: Path, wanted_columns: Iterable[str]) -> Iterator[Row]:
-    """The rows that are not empty. `wanted_columns` tell a CSV's header from a title above it."""
+def read_rows(path: Path, wanted_columns: Iterable[str], notes: list[str]) -> Iterator[Row]:
+    """The rows that are not empty. `wanted_columns` tell a CSV's header from a title above it.
+
+    What the user should know about how the file was read is added to `notes`.
+    """
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
             lines = _bounded_lines(file)
@@ -35,7 +38,7 @@ def read_rows(path: Path, wanted_columns: Iterable[str]) -> Iterator[Row]:
             if _is_json(path, head):
                 yield from _json_rows(chain(head, lines))
             else:
-                yield from _csv_rows(head, lines, set(map(fold, wanted_columns)))
+                yield from _csv_rows(head, lines, set(map(fold, wanted_columns)), notes)
     except UnicodeDecodeError:
         raise RequestError(f"{path} is not UTF-8 text: save it as CSV UTF-8 or as JSONL") from None
     except OSError as error:
@@ -112,10 +115,14 @@ class _Layout(NamedTuple):
     """Whether a space follows each delimiter, as in `id, text`."""
 
 
-def _csv_rows(head: list[str], rest: Iterator[str], wanted: set[str]) -> Iterator[Row]:
+def _csv_rows(
+    head: list[str], rest: Iterator[str], wanted: set[str], notes: list[str]
+) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
     if (layout := _find_layout(head, wanted)) is None:
         return
+    if not all(map(_is_blank, head[: layout.num_title_lines])):
+        notes.append(f"line {layout.num_title_lines + 1} is the header; what is above is skipped")
     reader = csv.reader(
         chain(head[layout.num_title_lines :], rest),
         delimiter=layout.delimiter,

@@ -1,11 +1,12 @@
 """Running a batch: keep the server full, record each result, and write the output in order."""
 
 import asyncio
+import json
+import re
 import sqlite3
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
-from typing import Any
 
 from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_delay, wait_random
 
@@ -16,6 +17,7 @@ from jackstay.client.batch.journal import Journal
 from jackstay.client.batch.output import OutputFile
 from jackstay.client.batch.rows import Row
 from jackstay.client.concurrency import DEFAULT_CONCURRENCY, for_each
+from jackstay.client.outputs import is_json
 from jackstay.client.requests import build_request
 
 DEFAULT_PATIENCE_S = 300
@@ -33,7 +35,8 @@ class Progress:
     num_failed: int = 0
     num_waiting: int = 0
     """Rows that wait for the server to come back, or to have room."""
-    first_failures: list[str] = field(default_factory=list)
+    messages: list[str] = field(default_factory=list)
+    """Notes on the input, then the first few failures."""
 
     @property
     def num_finished(self) -> int:
@@ -93,6 +96,7 @@ class _Runner:
         self._in_flight: set[int] = set()
         self._next_index = 0
         self.progress = Progress(journal.count_rows(), journal.count_outputs())
+        self.progress.messages += (f"note: {note}" for note in journal.read_facts()["notes"])
 
     async def run(
         self, output: OutputFile, concurrency: int, show: Callable[[Progress], None]
@@ -120,29 +124,28 @@ class _Runner:
         try:
             if row.problem:
                 raise errors.RequestError(f"line {row.line}: {row.problem}")
-            value = await self._ask(self._job.template.fill(row.content))
+            answer = await self._ask_patiently(self._job.template.fill(row.content))
         except errors.JackstayError as error:
             if await self._would_meet_every_row(error):
                 raise
             self._journal.record(index, error=str(error))
             self.progress.num_failed += 1
             if self.progress.num_failed <= _NUM_FAILURES_KEPT:
-                self.progress.first_failures.append(f"row {index}: {error}")
+                self.progress.messages.append(f"row {index}: {error}")
         else:
-            self._journal.record(index, output=value)
+            self._journal.record(index, output_json=answer)
             self.progress.num_answered += 1
             self._has_met_server = True
         self._in_flight.remove(index)
 
-    async def _ask(self, prompt: str) -> Any:
+    async def _ask_patiently(self, prompt: str) -> str:
         """Wait out a restart or a full queue. A server that was never there is not waited for."""
-        arguments = (prompt, self._job.guide)
         try:
-            return (await self._client.reply(*arguments, **self._job.options)).value
+            return await self._ask(prompt)
         except errors.UnavailableError:
             if not self._has_met_server:
                 raise
-        patiently = AsyncRetrying(
+        retrying = AsyncRetrying(
             retry=retry_if_exception_type(errors.UnavailableError),
             stop=stop_after_delay(self._patience_s),
             wait=wait_random(0, 0.5),
@@ -150,9 +153,21 @@ class _Runner:
         )
         self.progress.num_waiting += 1
         try:
-            return (await patiently(self._client.reply, *arguments, **self._job.options)).value
+            return await retrying(self._ask, prompt)
         finally:
             self.progress.num_waiting -= 1
+
+    async def _ask(self, prompt: str) -> str:
+        """The answer as one line of JSON."""
+        try:
+            reply = await self._client.reply(prompt, self._job.guide, **self._job.options)
+        except (errors.ServerError, errors.DeadlineError) as error:
+            if await self._client.is_ready():
+                raise
+            raise errors.UnavailableError(str(error)) from error  # It is dying, or is not ours.
+        if is_json(self._job.guide):  # In JSON, a line break can only be padding.
+            return re.sub(r"[\r\n][ \t\r\n]*", " ", reply.text.strip())
+        return json.dumps(reply.text, ensure_ascii=False)
 
     async def _would_meet_every_row(self, error: errors.JackstayError) -> bool:
         if isinstance(error, errors.UnavailableError):

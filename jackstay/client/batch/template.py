@@ -35,8 +35,15 @@ class PromptTemplate:
                 "the prompt uses no column, so every row would get the same one: "
                 "write a column as {{ name }}, or name a file that holds the template"
             )
-        self.columns = meta.find_undeclared_variables(tree) - {WHOLE_ROW} | set(_row_keys(tree))
+        self.columns = sorted(
+            {*meta.find_undeclared_variables(tree), *_row_keys(tree)} - {WHOLE_ROW}
+        )
         """The columns that it names."""
+
+    def find_empty_columns(self, row: dict[str, Any]) -> set[str]:
+        cells = _Cells(row)
+        columns = filter(None, map(cells.find, self.columns))
+        return {name for name in columns if not str(_as_text(row[name])).strip()}
 
     def fill(self, row: dict[str, Any]) -> str:
         cells = _Cells(row)

@@ -7,7 +7,8 @@ from typing import Any, Concatenate, Generic, Literal, ParamSpec, Unpack, overlo
 
 from jackstay.client.concurrency import DEFAULT_CONCURRENCY
 from jackstay.client.programs.expressions import refuse_prompt_options
-from jackstay.client.programs.state import Run, State
+from jackstay.client.programs.run import Run
+from jackstay.client.programs.state import State
 from jackstay.client.requests import Options
 from jackstay.client.sync_client import Client
 from jackstay.errors import JackstayError

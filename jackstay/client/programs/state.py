@@ -1,77 +1,15 @@
 """The `s` of a program. Appending returns at once and reading waits, so branches overlap."""
 
-import asyncio
-from collections.abc import Awaitable, Callable, Iterator
-from concurrent.futures import CancelledError, Future
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any, Self
 
-from jackstay.client import background
-from jackstay.client.async_client import AsyncClient
-from jackstay.client.programs.expressions import BeginTurn, EndTurn, Expression, Gen, Step, steps_of
+from jackstay.client.programs.expressions import BeginTurn, EndTurn, Expression, steps_of
+from jackstay.client.programs.run import Run
 from jackstay.client.programs.transcript import Transcript
 from jackstay.client.replies import Reply
-from jackstay.client.requests import Options
-from jackstay.errors import RequestError
-
-Change = Callable[[Transcript], Awaitable[Transcript]]
-
-
-class Run:
-    """What the branches of one run share: the client, and the work that they have started."""
-
-    def __init__(self, client: AsyncClient, defaults: Options) -> None:
-        self._client = client
-        self._defaults = defaults
-        self._started: list[Future[Transcript]] = []
-        self._is_cancelled = False
-
-    def after(self, earlier: Future[Transcript] | None, change: Change) -> Future[Transcript]:
-        async def in_turn() -> Transcript:
-            return await change(await asyncio.wrap_future(earlier) if earlier else Transcript())
-
-        self._started.append(future := background.submit(in_turn()))
-        if self._is_cancelled:
-            future.cancel()
-            raise CancelledError
-        return future
-
-    def wait(self) -> None:
-        for future in self._started:
-            future.exception()
-
-    def cancel(self) -> None:
-        self._is_cancelled = True
-        for future in self._started:
-            future.cancel()
-
-    async def apply(self, steps: tuple[Step, ...], transcript: Transcript) -> Transcript:
-        for step in steps:
-            match step:
-                case str():
-                    transcript = transcript.with_text(step)
-                case BeginTurn(role):
-                    transcript = transcript.with_turn(role)
-                case EndTurn():
-                    transcript = transcript.with_turn_ended()
-                case Gen(name, output, options):
-                    prompt, placement = transcript.next_request()
-                    merged = self._defaults | options | placement
-                    reply = await self._client.reply(prompt, output, **merged)
-                    transcript = transcript.with_reply(name, reply)
-        return transcript
-
-    async def warm_cache(self, transcript: Transcript) -> Transcript:
-        """Compute the prefix once. Branches that arrived together might each compute it."""
-        if transcript.plain_text or transcript.turns:
-            is_in_question = transcript.turns and transcript.turns[-1].role != "assistant"
-            askable = transcript.with_turn_ended() if is_in_question else transcript
-            prompt, placement = askable.next_request()
-            # A chat template may refuse half a conversation. The branches then go without.
-            with suppress(RequestError):
-                await self._client.reply(prompt, **placement | Options(max_tokens=1))
-        return transcript
 
 
 class State:

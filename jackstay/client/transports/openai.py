@@ -111,8 +111,9 @@ def _read_choice(choice: dict[str, Any]) -> Piece:
         raise errors.UnavailableError("the server abandoned the request")
     if reason not in ("", "stop", "length"):
         raise errors.ServerError(f"the server ended the reply with finish_reason {reason!r}")
+    text = choice.get("text") or message.get("content") or ""
     return Piece(
-        text_output=choice.get("text") or message.get("content") or "",
+        text_output=text.encode(errors="replace").decode(),  # JSON can spell half a character.
         reasoning_output=message.get("reasoning") or message.get("reasoning_content") or "",
         finish_reason=reason,
         sequence_index=choice.get("index") or 0,

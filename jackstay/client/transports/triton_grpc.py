@@ -55,7 +55,7 @@ class TritonGrpc(Transport):
 
     async def _exchange(self, request: Request) -> AsyncGenerator[list[Piece], None]:
         async with aclosing(
-            self.infer(_encode(request, self._model, self._request_id))
+            self.infer(encode_request(request, self._model, self._request_id))
         ) as responses:
             async for response in responses:
                 if pieces := _decode(response):
@@ -109,7 +109,7 @@ def _open_channel(endpoint: Endpoint) -> grpc.aio.Channel:
     return grpc.aio.secure_channel(endpoint.address, grpc.ssl_channel_credentials(roots), options)
 
 
-def _encode(request: Request, model: str, request_id: str) -> Any:
+def encode_request(request: Request, model: str, request_id: str = "") -> Any:
     message = service_pb2.ModelInferRequest(model_name=model, id=request_id)
     for name, value in input_values(request).items():
         datatype = INPUTS[name].datatype

@@ -1,0 +1,100 @@
+"""Carrying out a program's steps on the background loop."""
+
+import asyncio
+import json
+import re
+from collections.abc import Awaitable, Callable
+from concurrent.futures import CancelledError, Future
+from contextlib import suppress
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+from jackstay.client import background
+from jackstay.client.async_client import AsyncClient
+from jackstay.client.outputs import read_output
+from jackstay.client.programs.expressions import BeginTurn, EndTurn, Gen, Step
+from jackstay.client.programs.transcript import Transcript
+from jackstay.client.replies import Reply
+from jackstay.client.requests import Options
+from jackstay.errors import RequestError
+from jackstay.guides import Guide
+
+Change = Callable[[Transcript], Awaitable[Transcript]]
+
+# Anchors, lookarounds and flags: a regex with one may mean something else after a space.
+_MINDS_ITS_START = re.compile(r"(?<!\[)\^|\\\[\^|\\[AbB]|\(\?(?!:)")
+
+
+class Run:
+    """What the branches of one run share: the client, and the work that they have started."""
+
+    def __init__(self, client: AsyncClient, defaults: Options) -> None:
+        self._client = client
+        self._defaults = defaults
+        self._started: list[Future[Transcript]] = []
+        self._is_cancelled = False
+
+    def after(self, earlier: Future[Transcript] | None, change: Change) -> Future[Transcript]:
+        async def in_turn() -> Transcript:
+            return await change(await asyncio.wrap_future(earlier) if earlier else Transcript())
+
+        self._started.append(future := background.submit(in_turn()))
+        if self._is_cancelled:
+            future.cancel()
+            raise CancelledError
+        return future
+
+    def wait(self) -> None:
+        for future in self._started:
+            future.exception()
+
+    def cancel(self) -> None:
+        self._is_cancelled = True
+        for future in self._started:
+            future.cancel()
+
+    async def apply(self, steps: tuple[Step, ...], transcript: Transcript) -> Transcript:
+        for step in steps:
+            match step:
+                case str():
+                    transcript = transcript.with_text(step)
+                case BeginTurn(role):
+                    transcript = transcript.with_turn(role)
+                case EndTurn():
+                    transcript = transcript.with_turn_ended()
+                case Gen():
+                    transcript = transcript.with_reply(step.name, await self._gen(step, transcript))
+        return transcript
+
+    async def _gen(self, step: Gen, transcript: Transcript) -> Reply[Any]:
+        """A word's token begins with its space, so a prompt's last space moves into the guide."""
+        wanted = read_output(step.output)
+        trimmed = transcript.without_last_space()
+        spaced = trimmed and wanted.guide and _with_leading_space(wanted.guide)
+        prompt, placement = (trimmed if trimmed and spaced else transcript).next_request()
+        options = self._defaults | step.options | placement
+        reply = await self._client.reply(prompt, spaced or step.output, **options)
+        if not spaced:
+            return reply
+        return replace(reply, text=reply.text[1:], value=wanted.parse(reply.text[1:]))
+
+    async def warm_cache(self, transcript: Transcript) -> Transcript:
+        """Compute the prefix once. Branches that arrived together might each compute it."""
+        if transcript.plain_text or transcript.turns:
+            is_in_question = transcript.turns and transcript.turns[-1].role != "assistant"
+            askable = transcript.with_turn_ended() if is_in_question else transcript
+            prompt, placement = askable.next_request()
+            # A chat template may refuse half a conversation. The branches then go without.
+            with suppress(RequestError):
+                await self._client.reply(prompt, **placement | Options(max_tokens=1))
+        return transcript
+
+
+@lru_cache(maxsize=256)
+def _with_leading_space(guide: Guide) -> Guide | None:
+    if guide.kind == "choice":
+        return Guide.choice(f" {option}" for option in json.loads(guide.source))
+    if guide.kind == "regex" and not _MINDS_ITS_START.search(guide.source):
+        return Guide.regex(f" (?:{guide.source})")
+    return None

@@ -2,13 +2,15 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any, NamedTuple, get_args
+from typing import TYPE_CHECKING, Any, Protocol, cast, get_args
 
 from jackstay.errors import GuideError
 from jackstay.guides.cache import SharedCache
 from jackstay.guides.compiled import CompiledGuide, Engine, Keyword, Matcher
+from jackstay.guides.engines.aside import STACK_BYTES, run_aside
 from jackstay.guides.engines.vocabulary import Vocabulary
 from jackstay.guides.guide import Guide
 from jackstay.guides.kinds import Translation
@@ -26,6 +28,8 @@ _BYTES_PER_CHAR = 100
 # Reading and translating hold the GIL, which the decode loop needs. Past these, a worker does it.
 _MAX_LIGHT_CHARS = 256 * 2**10
 _MAX_LIGHT_S = 0.06
+_RUNTIME_STACK_BYTES = 6 * 2**20
+"""Somewhat less than the 8 MiB of the thread on which TensorRT-LLM compiles."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,13 +61,8 @@ class _Compiled:
         return None if matcher.can_end() else len(text)
 
 
-class _Tried(NamedTuple):
-    """A translation that is safe to compile in this process."""
-
-    engine: Engine
-    translation: Translation
-    serialized: str = ""
-    """xgrammar's masks, which take too long to compute twice."""
+class _Adapter(Protocol):
+    def compile(self, grammar: str) -> Callable[[], Matcher]: ...
 
 
 class Compiler:
@@ -86,10 +85,9 @@ class Compiler:
         self.vocabulary = Vocabulary(pieces, ends, tokenizer.encode_continuation)
         self._as_text = as_text
         self._workers = {
-            engine: Worker(_load_job_handler, engine, self.vocabulary, as_text)
-            for engine in self.engines
+            engine: Worker(_load_trial, engine, self.vocabulary, as_text) for engine in self.engines
         }
-        self._adapters: dict[Engine, Any] = {}
+        self._adapters: dict[Engine, _Adapter] = {}
         self._adapter_locks = {engine: threading.Lock() for engine in self.engines}
         self._cache = SharedCache[_Compiled | str](_MAX_CACHED_GUIDES, _MAX_CACHED_BYTES)
         if self.engines[0] == "xgrammar":
@@ -134,74 +132,75 @@ class Compiler:
 
     def _compile(self, guide: Guide, engines: tuple[Engine, ...]) -> tuple[_Compiled | str, int]:
         try:
-            engine, (grammar, unmasked), serialized = self._translate(guide, engines)
-            new_matcher = self._prepare_matchers(engine, grammar, serialized)
+            engine, (grammar, unmasked) = self._translate(guide, engines)
+            load = cache(partial(self._load_grammar, engine, grammar))
+            # A runtime that takes the text makes its own matchers: spare it xgrammar's import.
+            if engine == "llguidance" or not self._as_text:
+                load()
             _ = guide.reading
         except GuideError as error:
             return str(error), len(guide.source)
-        num_bytes = (len(guide.source) + len(grammar)) * _BYTES_PER_CHAR + len(serialized)
-        return _Compiled(guide, engine, grammar, unmasked, new_matcher, self.vocabulary), num_bytes
+        compiled = _Compiled(guide, engine, grammar, unmasked, lambda: load()(), self.vocabulary)
+        return compiled, (len(guide.source) + len(grammar)) * _BYTES_PER_CHAR
 
-    def _translate(self, guide: Guide, engines: tuple[Engine, ...]) -> _Tried:
+    def _translate(self, guide: Guide, engines: tuple[Engine, ...]) -> tuple[Engine, Translation]:
+        """A grammar that is safe to compile in this process."""
         if guide.kind == "lark":
             if "llguidance" not in engines:
                 raise GuideError("a lark guide needs llguidance, but xgrammar is in use; send EBNF")
-            # It reaches llguidance as it was written, and may be deep enough to crash it.
-            return self._workers["llguidance"].run(guide)
+            # It reaches llguidance as it was written, so nothing of ours bounds its cost.
+            return "llguidance", self._workers["llguidance"].run(guide)
+        engine, job = engines[0], cast(Guide | Translation, guide)
         if len(guide.source) <= _MAX_LIGHT_CHARS:
-            try:
-                with time_limit(_MAX_LIGHT_S):
-                    engine = next(each for each in guide.reading.engines if each in engines)
-                    translation = guide.reading.translate(engine)
-            except OutOfTimeError:
-                pass
-            else:
-                if engine == "llguidance":
-                    return _Tried(engine, translation)
-                return self._workers[engine].run(translation)
-        return self._workers[engines[0]].run(guide)
+            with suppress(OutOfTimeError), time_limit(_MAX_LIGHT_S):
+                engine = next(each for each in guide.reading.engines if each in engines)
+                job = guide.reading.translate(engine)
+        if (
+            engine == "llguidance"
+            and isinstance(job, Translation)
+            and (_is_small(job.grammar) or not self._as_text)
+        ):
+            return engine, job
+        return engine, self._workers[engine].run(job)
 
-    def _prepare_matchers(
-        self, engine: Engine, grammar: str, serialized: str
-    ) -> Callable[[], Matcher]:
-        if engine == "llguidance":
-            return self._load_adapter(engine).compile(grammar).fork
-        if serialized:
-            adapter = self._load_adapter(engine)
-            return partial(adapter.start, adapter.load(serialized))
-        # The runtime makes its own matchers, so xgrammar is loaded here only if someone asks.
-        compile_once = cache(lambda: self._load_adapter(engine).compile(grammar))
-        return lambda: self._load_adapter(engine).start(compile_once())
+    def _load_grammar(self, engine: Engine, grammar: str) -> Callable[[], Matcher]:
+        compile_ = partial(self._load_adapter(engine).compile, grammar)
+        is_quick = engine == "llguidance" and _is_small(grammar)
+        return compile_() if is_quick else run_aside(compile_, STACK_BYTES)
 
-    def _load_adapter(self, engine: Engine) -> Any:
+    def _load_adapter(self, engine: Engine) -> _Adapter:
         with self._adapter_locks[engine]:
             if engine not in self._adapters:
-                self._adapters[engine] = _load_adapter(engine, self.vocabulary, self._as_text)
+                self._adapters[engine] = _make_adapter(engine, self.vocabulary, self._as_text)
             return self._adapters[engine]
 
 
-def _load_adapter(
-    engine: Engine, vocabulary: Vocabulary, as_text: bool, is_trial: bool = False
-) -> Any:
+def _is_small(grammar: str) -> bool:
+    """Whether its rules are too few to fill an ordinary stack."""
+    return grammar.count("\n") < 200
+
+
+def _make_adapter(engine: Engine, vocabulary: Vocabulary, as_text: bool) -> _Adapter:
     if engine == "llguidance":
         from jackstay.guides.engines.llguidance import LLGuidanceEngine
 
-        return LLGuidanceEngine(vocabulary, default_limits=as_text, is_trial=is_trial)
+        return LLGuidanceEngine(vocabulary, default_limits=as_text)
     from jackstay.guides.engines.xgrammar import XGrammarEngine
 
     return XGrammarEngine(vocabulary)
 
 
-def _load_job_handler(
+def _load_trial(
     engine: Engine, vocabulary: Vocabulary, as_text: bool
-) -> Callable[[Guide | Translation], _Tried]:
-    adapter = _load_adapter(engine, vocabulary, as_text, is_trial=True)
+) -> Callable[[Guide | Translation], Translation]:
+    adapter = _make_adapter(engine, vocabulary, as_text)
+    # Less stack than the real compilation will have, so that what survives this is safe.
+    stack_bytes = _RUNTIME_STACK_BYTES if as_text else STACK_BYTES // 2
 
-    def handle(job: Guide | Translation) -> _Tried:
+    def try_out(job: Guide | Translation) -> Translation:
         with time_limit(MAX_COMPILE_S):
             translation = job.reading.translate(engine) if isinstance(job, Guide) else job
-        compiled = adapter.compile(translation.grammar)
-        is_wanted = engine == "xgrammar" and not as_text
-        return _Tried(engine, translation, compiled.serialize_json() if is_wanted else "")
+        run_aside(partial(adapter.compile, translation.grammar), stack_bytes, niceness=0)
+        return translation
 
-    return handle
+    return try_out

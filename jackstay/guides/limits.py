@@ -51,12 +51,16 @@ def run_out_of_time() -> None:
     _deadline.set(-math.inf)
 
 
+def check_time() -> None:
+    if compute_time_left_s() < 0:
+        raise OutOfTimeError("the guide is too complex: it passes the limit on processor time")
+
+
 def tick() -> None:
     """Called by every loop whose length a guide decides."""
     if next(_ticks) % _TICKS_PER_CHECK:
         return
-    if compute_time_left_s() < 0:
-        raise OutOfTimeError("the guide is too complex: it passes the limit on processor time")
+    check_time()
     if threading.current_thread() is not threading.main_thread():
         # Hand over the GIL, or the decode loop would wait 5 ms each time that it needs it.
         time.sleep(0)

@@ -86,7 +86,10 @@ class Worker:
             if self._slow_jobs.acquire(blocking=False):
                 try:
                     child.suspend()
-                    child.nice(max(child.nice(), _SLOW_NICENESS))
+                    for thread in child.threads():
+                        os.setpriority(
+                            os.PRIO_PROCESS, thread.id, max(child.nice(), _SLOW_NICENESS)
+                        )
                     with self._slow_turns:
                         child.resume()
                         if connection.poll(_MAX_WAIT_S):

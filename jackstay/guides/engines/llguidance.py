@@ -1,15 +1,14 @@
 """llguidance, which runs in this process under its own limits."""
 
-import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from jackstay.errors import GuideError
+from jackstay.guides.engines.aside import STACK_BYTES, run_aside
 from jackstay.guides.engines.vocabulary import Vocabulary, is_set
 
 # The limits per step bound how long one sequence can hold up the batch, and stay the library's.
@@ -19,9 +18,6 @@ _LIMITS = LLParserLimits(
     max_lexer_states=100_000,
     max_grammar_size=2_000_000,
 )
-_MAX_SHALLOW_LINES = 200
-_STACK_BYTES = 256 * 2**20
-_stack_size_lock = threading.Lock()
 
 
 class _Tokens:
@@ -40,43 +36,23 @@ class _Tokens:
 
 
 class LLGuidanceEngine:
-    def __init__(
-        self, vocabulary: Vocabulary, default_limits: bool = False, is_trial: bool = False
-    ) -> None:
-        """`default_limits` are for grammars that another program will compile again.
-
-        A trial gets less stack than the real compilation, so that what survives it is safe.
-        """
-        self._stack_bytes = _STACK_BYTES // (2 if is_trial else 1)
+    def __init__(self, vocabulary: Vocabulary, default_limits: bool = False) -> None:
+        """`default_limits` are for grammars that another program will compile again."""
         self._vocabulary = vocabulary
         self._limits = None if default_limits else _LIMITS
         self._tokenizer = LLTokenizer(
             TokenizerWrapper(_Tokens(vocabulary)), slices=LLTokenizer.json_slices()
         )
 
-    def compile(self, grammar: str) -> "LLGuidanceMatcher":
-        """A matcher at the start, to be forked. Releases the GIL."""
-        build = partial(LLMatcher, self._tokenizer, grammar, log_level=0, limits=self._limits)
-        is_shallow = grammar.count("\n") < _MAX_SHALLOW_LINES
-        matcher = build() if is_shallow else _run_on_large_stack(build, self._stack_bytes)
+    def compile(self, grammar: str) -> Callable[[], "LLGuidanceMatcher"]:
+        """The function that makes a new matcher. Releases the GIL."""
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=self._limits)
         if matcher.is_error():
             raise GuideError(f"llguidance cannot compile the guide: {_explain(matcher)}")
         start = LLGuidanceMatcher(matcher, self._vocabulary)
         # Some limits are only met with the first mask.
         start.fork().fill_bitmask(self._vocabulary.allocate_bitmask())
-        return start
-
-
-def _run_on_large_stack(build: Callable[[], LLMatcher], num_bytes: int) -> LLMatcher:
-    """llguidance follows references between rules by recursion."""
-    with ThreadPoolExecutor(1) as thread:
-        with _stack_size_lock:
-            usual_bytes = threading.stack_size(num_bytes)
-            try:
-                future = thread.submit(build)
-            finally:
-                threading.stack_size(usual_bytes)
-        return future.result()
+        return start.fork
 
 
 class LLGuidanceMatcher:
@@ -130,9 +106,14 @@ def _load_byte_engine() -> LLGuidanceEngine:
     return LLGuidanceEngine(Vocabulary.of_bytes())
 
 
+@lru_cache(maxsize=16)
+def _compile_for_bytes(grammar: str) -> Callable[[], LLGuidanceMatcher]:
+    return run_aside(partial(_load_byte_engine().compile, grammar), STACK_BYTES)
+
+
 def find_lark_mismatch(grammar: str, text: str) -> int | None:
     """The byte at which the text leaves the grammar, or None if it is a whole sentence."""
-    matcher, data = _load_byte_engine().compile(grammar), text.encode()
+    matcher, data = _compile_for_bytes(grammar)(), text.encode()
     if (count := matcher.count_allowed(data)) < len(data):
         return count
     matcher.consume(data)

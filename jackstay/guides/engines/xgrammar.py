@@ -3,8 +3,8 @@
 import re
 import time
 from bisect import bisect_left
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 
 import numpy as np
 import xgrammar
@@ -28,20 +28,18 @@ class XGrammarEngine:
             stop_token_ids=list(vocabulary.end_token_ids),
         )
 
-    def compile(self, grammar: str) -> xgrammar.CompiledGrammar:
-        """Only for the worker, or for a grammar that has been through it."""
+    def compile(self, grammar: str) -> Callable[[], "XGrammarMatcher"]:
+        """The function that makes a new matcher. Outside the worker, only for a tried grammar.
+
+        The worker's result cannot be handed over: serialised, it grows with the square of the
+        number of rules.
+        """
         compiler = xgrammar.GrammarCompiler(self._info, max_threads=1, cache_enabled=False)
         try:
-            return compiler.compile_grammar(grammar)
+            return partial(XGrammarMatcher, self, compiler.compile_grammar(grammar))
         except RuntimeError as error:
             reason = _LOG_PREFIX.sub("", str(error)).strip()[:500]
             raise GuideError(f"xgrammar cannot compile the guide: {reason}") from None
-
-    def load(self, serialized: str) -> xgrammar.CompiledGrammar:
-        return xgrammar.CompiledGrammar.deserialize_json(serialized, self._info)
-
-    def start(self, compiled: xgrammar.CompiledGrammar) -> "XGrammarMatcher":
-        return XGrammarMatcher(self, compiled)
 
     def find_longer_tokens(self, start: bytes) -> NDArray[np.int64]:
         pieces, token_ids = self._sorted_tokens

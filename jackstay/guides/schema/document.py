@@ -215,9 +215,10 @@ class Document:
         if source not in self._patterns:
             try:
                 self._patterns[source] = read_regex(source)
+            except OutOfTimeError:
+                raise
             except GuideError as error:
-                kind = OutOfTimeError if isinstance(error, OutOfTimeError) else GuideError
-                raise kind(f"bad schema at {place}: {error}") from None
+                raise GuideError(f"bad schema at {place}: {error}") from None
         return self._patterns[source]
 
 

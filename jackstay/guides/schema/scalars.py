@@ -29,8 +29,8 @@ _WORDS = [Scalar.of(value) for value in (None, True, False)]
 
 # Where strings are written out state by state, each costs xgrammar a pass over the vocabulary.
 _MAX_COUNTED_CHARS = 256
-_MAX_STATES_PER_STRING = 600
-_MAX_STATES_PER_GUIDE = 1200
+_MAX_STATES_PER_STRING = 400
+_MAX_STATES_PER_GUIDE = 700
 
 
 @dataclass

@@ -10,7 +10,7 @@ from typing import Any
 import jsonschema_rs
 
 from jackstay.errors import CheckFailedError, GuideError
-from jackstay.guides.limits import OutOfTimeError, compute_time_left_s
+from jackstay.guides.limits import OutOfTimeError, check_time, compute_time_left_s
 from jackstay.guides.patterns import Pattern
 from jackstay.guides.schema.document import (
     REFERENCES,
@@ -77,10 +77,10 @@ class SchemaValidator:
                 if error.instance_path[-1:] == ["type"] and error.kind.name == "anyOf":
                     problem = f"{json.dumps(error.instance)[:100]} is not a type of JSON Schema"
                 errors.append(f"bad schema at {_point(error.instance_path)}: {problem}")
-            except OutOfTimeError:
-                raise
             except (GuideError, ValueError, jsonschema_rs.ReferencingError) as error:
                 errors.append(str(error))
+            # Running out of time may have come back from the library as any of these.
+            check_time()
         raise GuideError(errors[0])
 
     def _build(self, draft: int) -> Any:

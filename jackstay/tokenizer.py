@@ -88,17 +88,23 @@ class Tokenizer:
         return _encode(self._backend, anchor + text)[len(_encode(self._backend, anchor)) :]
 
     def encode_chat(
-        self, messages: list[Json], tools: list[Json] | None = None, reply_prefix: str = ""
+        self,
+        messages: list[Json],
+        tools: list[Json] | None = None,
+        reply_prefix: str = "",
+        may_think: bool = True,
     ) -> list[int]:
         """Encode a chat up to where the assistant writes.
 
         Only the template makes special tokens: those that are typed in a message stay text.
         """
-        text = self.render_chat(self._escape(messages), self._escape(tools))
+        text = self.render_chat(self._escape(messages), self._escape(tools), may_think)
         text += self._escape(reply_prefix)
         return _encode(self._escaping_backend if _ESCAPE in text else self._backend, text)
 
-    def render_chat(self, messages: list[Json], tools: list[Json] | None = None) -> str:
+    def render_chat(
+        self, messages: list[Json], tools: list[Json] | None = None, may_think: bool = True
+    ) -> str:
         if not self.hf.chat_template:
             raise RequestError(
                 "This model has no chat template, so it cannot take `messages`. "
@@ -106,9 +112,11 @@ class Tokenizer:
             )
         if "tools" not in self.hf.get_chat_template(tools=tools or None):
             messages, tools = spell_out_tools(messages, tools), None
+        # The switch of models that can answer with or without thinking. Others do not read it.
+        switch = {} if may_think else {"enable_thinking": False}
         try:
             return self.hf.apply_chat_template(
-                messages, tools=tools or None, add_generation_prompt=True, tokenize=False
+                messages, tools=tools or None, add_generation_prompt=True, tokenize=False, **switch
             )
         except Exception as error:  # A template is a program, and may raise anything.
             raise RequestError(f"The model's chat template refused `messages`: {error}") from None

@@ -52,7 +52,8 @@ class Request(BaseModel):
     """Tell the model about the guide in the prompt."""
     thinking_end: Text = None
     """Let the model write freely up to this marker before its answer."""
-    thinking_budget: Int = Field(None, ge=1)
+    thinking_budget: Int = Field(None, ge=0)
+    """The most tokens of thinking. 0 keeps even a reasoning model from it."""
     allow_truncation: Flag = None
     """Report a guided reply that was cut as `finish_reason` "length" rather than as an error."""
 

@@ -8,8 +8,6 @@ from typing import Any, TypeVar
 
 import triton_python_backend_utils as pb_utils
 
-from jackstay.errors import JackstayError
-
 _Result = TypeVar("_Result")
 
 
@@ -43,6 +41,5 @@ async def _cancel_other_tasks() -> None:
 
 
 def _report(error: BaseException | None) -> None:
-    # A compile that fails after its requests have left has nobody to tell.
-    if error and not isinstance(error, JackstayError):
+    if isinstance(error, Exception):  # Tasks that are cancelled at shutdown come here too.
         log_fault(error)

@@ -1,5 +1,7 @@
 """The model that Triton loads as `tensorrt_llm_bls`. It owns the runtime."""
 
+import gc
+import sys
 from pathlib import Path
 
 import triton_python_backend_utils as pb_utils
@@ -13,6 +15,10 @@ from jackstay.server.service import Service
 from jackstay.server.triton_call import TritonCall
 from jackstay.tokenizer import Tokenizer
 
+# A decode step gives up the GIL dozens of times. While a guide compiles, each would cost it
+# Python's default turn of 5 ms.
+_GIL_TURN_S = 0.0005
+
 
 class TritonPythonModel:
     load_runtime = staticmethod(load_runtime)
@@ -25,6 +31,9 @@ class TritonPythonModel:
         runtime = self.load_runtime(deployment, tokenizer)
         self._service = Service(tokenizer, runtime, deployment.limits)
         self._dispatcher = Dispatcher(self._service, Publisher(pb_utils, deployment.model))
+        # Else each full collection would pause all requests to walk the libraries' objects.
+        gc.freeze()
+        sys.setswitchinterval(_GIL_TURN_S)
         self._thread = LoopThread()
         self._thread.run(self._dispatcher.open())
 

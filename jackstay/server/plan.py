@@ -10,7 +10,13 @@ from jackstay.server.guiding import Guiding
 from jackstay.server.limits import Limits
 from jackstay.server.prompts import PromptEncoder, count_chars
 from jackstay.server.sampling import read_sampling, read_words
-from jackstay.server.thinking import OPENING_TAG, Thinking, asks_to_think, plan_thinking
+from jackstay.server.thinking import (
+    OPENING_TAG,
+    Thinking,
+    asks_to_think,
+    may_think_unasked,
+    plan_thinking,
+)
 from jackstay.tokenizer import Tokenizer
 from jackstay.wire import Request
 
@@ -71,8 +77,7 @@ class Planner:
             sampling = replace(sampling, min_tokens=0)
 
         is_asked = asks_to_think(request)
-        is_free_chat = request.messages and not guide and not request.reply_prefix
-        thinks = is_asked or bool(self._model_thinks and is_free_chat)
+        thinks = is_asked or (self._model_thinks and may_think_unasked(request))
         instruction = guide.guide.describe() if guide and request.describe_guide else ""
         prompt = self._prompts.encode(request, instruction, thinks)
         max_tokens = self._read_max_tokens(request, len(prompt))

@@ -1,7 +1,6 @@
 """A request's text or chat as prompt tokens."""
 
 import json
-from functools import cached_property
 from typing import Any, Literal, NotRequired
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
@@ -39,6 +38,7 @@ class _Message(TypedDict):
     tool_calls: NotRequired[list[_Tool] | None]
 
 
+_MAX_JSON_CHARS_PER_BYTE = 6
 _MESSAGES = TypeAdapter(list[_Message])
 _TOOLS = TypeAdapter(list[_Tool])
 
@@ -52,18 +52,11 @@ class PromptEncoder:
     def __init__(self, tokenizer: Tokenizer, max_prompt_len: int) -> None:
         self._tokenizer = tokenizer
         self._max_prompt_len = max_prompt_len
-        # No longer text can fit, even with every character escaped in JSON as \uXXXX.
+        # A longer text cannot fit, so it is refused without the time that tokenizing takes.
         longest_token = max(map(len, tokenizer.token_bytes))
-        self._max_chars = max_prompt_len * max(longest_token, 32)
-
-    @cached_property
-    def template_opens_thinking(self) -> bool:
-        """Whether the chat template leaves the model inside its thinking block."""
-        try:
-            text = self._tokenizer.render_chat([{"role": "user", "content": "Hello"}])
-        except RequestError:
-            return False
-        return text.rstrip().endswith(OPENING_TAG)
+        self._max_chars = max_prompt_len * longest_token * _MAX_JSON_CHARS_PER_BYTE
+        self.template_opens_thinking = _ends_in_thinking(tokenizer, may_think=True)
+        self._closing = CLOSING if _ends_in_thinking(tokenizer, may_think=False) else ""
 
     def encode(self, request: Request, instruction: str, thinks: bool) -> list[int]:
         """Blocks for about a microsecond a character."""
@@ -87,11 +80,9 @@ class PromptEncoder:
             asked = next((m for m in reversed(messages) if m["role"] == "user"), messages[-1])
             asked["content"] = _join(asked["content"], instruction)
         tools = _parse("tools", _TOOLS, request.tools) if request.tools else None
-        reply_prefix = ""
-        if not thinks:
-            closing = CLOSING if self.template_opens_thinking else ""
-            reply_prefix = closing + (request.reply_prefix or "")
-        return self._tokenizer.encode_chat(messages, tools, reply_prefix)
+        # After thinking, the prefix follows the thought.
+        reply_prefix = "" if thinks else self._closing + (request.reply_prefix or "")
+        return self._tokenizer.encode_chat(messages, tools, reply_prefix, may_think=thinks)
 
     def _too_long(self, request: Request, size: str) -> RequestError:
         name = "text_input" if request.messages is None else "messages"
@@ -99,6 +90,15 @@ class PromptEncoder:
             f"The prompt in `{name}` has {size}, and this server takes {self._max_prompt_len} "
             "tokens at most."
         )
+
+
+def _ends_in_thinking(tokenizer: Tokenizer, may_think: bool) -> bool:
+    """Whether the chat template leaves the model inside its thinking block."""
+    try:
+        text = tokenizer.render_chat([{"role": "user", "content": "Hello"}], may_think=may_think)
+    except RequestError:
+        return False
+    return text.rstrip().endswith(OPENING_TAG)
 
 
 def _join(*paragraphs: str) -> str:

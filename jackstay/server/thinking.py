@@ -34,7 +34,15 @@ class Thinking:
 
 
 def asks_to_think(request: Request) -> bool:
-    return bool(request.thinking_end or request.thinking_budget)
+    return bool(
+        request.thinking_budget or (request.thinking_end and request.thinking_budget is None)
+    )
+
+
+def may_think_unasked(request: Request) -> bool:
+    """Only a free turn of a chat is left to a reasoning model's own habit."""
+    is_bound = request.guided_decoding_guide_type or request.reply_prefix
+    return bool(request.messages and not is_bound and request.thinking_budget != 0)
 
 
 def plan_thinking(

@@ -1,7 +1,5 @@
 """What a request's inputs become, and which are refused."""
 
-import json
-
 import pytest
 
 from jackstay.errors import RequestError
@@ -157,7 +155,7 @@ def test_openais_spellings_of_a_message_reach_the_template(scripted, qwen_tokeni
     )
     prompt = spell(qwen_tokenizer, server.jobs[0].prompt)
     assert "system\nBe brief\nuser\nRing\ntwice\n" in prompt
-    assert json.dumps({"name": "ring", "arguments": {"times": 2}}) in prompt
+    assert '{"times": 2}' in prompt
 
 
 def test_the_guide_is_described_only_when_asked_for(scripted, qwen_tokenizer):

@@ -71,7 +71,9 @@ def test_a_stop_word_counts_once_the_text_before_it_fits_the_guide(scripted, str
 
 def test_a_guide_cannot_bring_a_bad_word_through(scripted, stream):
     pets = guided("choice", ["cat", "catfish"])
-    assert scripted("cat", "catfish").ask(stream=stream, bad_words=["cat"], **pets).text == "catfish"
+    assert (
+        scripted("cat", "catfish").ask(stream=stream, bad_words=["cat"], **pets).text == "catfish"
+    )
     with pytest.raises(CheckFailedError, match="bad_words"):
         scripted("cat").ask(stream=stream, bad_words=["cat"], **pets)
 

@@ -74,7 +74,9 @@ def test_tokens_that_are_ready_leave_in_one_response(scripted):
 def test_sentencepiece_loses_its_space_only_at_the_start_of_a_free_turn(
     scripted, llama_tokenizer, stream, inputs, expected
 ):
-    assert scripted("  hot", tokenizer=llama_tokenizer).ask(stream=stream, **inputs).text == expected
+    assert (
+        scripted("  hot", tokenizer=llama_tokenizer).ask(stream=stream, **inputs).text == expected
+    )
 
 
 def test_a_byte_level_turn_keeps_its_space(scripted):
@@ -82,7 +84,9 @@ def test_a_byte_level_turn_keeps_its_space(scripted):
 
 
 @pytest.mark.parametrize("tokens_per_update", [1, 100])
-def test_a_stop_word_matches_across_and_inside_tokens(scripted, qwen_tokenizer, stream, tokens_per_update):
+def test_a_stop_word_matches_across_and_inside_tokens(
+    scripted, qwen_tokenizer, stream, tokens_per_update
+):
     text = "The quick brown fox jumps"
     server = scripted(text, tokens_per_update=tokens_per_update)
     reply = server.ask(stream=stream, stop_words=["", "ck bro"])

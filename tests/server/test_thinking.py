@@ -81,6 +81,16 @@ def test_a_block_that_the_template_opens_is_closed_before_a_guided_answer(script
     assert spell(tokenizer, server.jobs[0].prompt).endswith("<think>\n</think>\n\n")
 
 
+@pytest.mark.parametrize("inputs", [NUMBER, {"thinking_budget": 0}])
+def test_a_template_with_a_switch_is_told_not_to_think(scripted, with_template, inputs):
+    switch = "{% if enable_thinking is false %}<think></think>{% endif %}"
+    tokenizer = with_template(QWEN_TEMPLATE + switch, "<think>", "</think>")
+    server = scripted("9", tokenizer=tokenizer)
+    assert server.ask(messages=user("Sum?"), **inputs).text == "9"
+    (job,) = server.jobs
+    assert spell(tokenizer, job.prompt).endswith("assistant\n<think></think>")
+
+
 def test_a_raw_prompt_is_never_split_unasked(scripted, with_template):
     server = scripted("<think>Hm.</think>9", tokenizer=with_template(OPEN_TEMPLATE, "<think>"))
     assert server.ask().text == "<think>Hm.</think>9"

@@ -4,8 +4,10 @@ VENV = .venv
 OUTPUT = model_repository
 BIN = $(VENV)/bin
 FLAGS = $(if $(BACKEND),--backend $(call quote,$(BACKEND))) $(ARGS)
-SETUP = python3 scripts/setup_venv.py $(VENV) $(if $(PYTHON),--python $(call quote,$(PYTHON)))
-INSTALLED = $(VENV)/.installed$(if $(filter cpu,$(BACKEND)),-cpu)
+CPU = $(filter cpu,$(BACKEND))
+SETUP = python3 scripts/setup_venv.py $(VENV) $(if $(CPU),--cpu) \
+	$(if $(PYTHON),--python $(call quote,$(PYTHON)))
+INSTALLED = $(VENV)/.installed$(if $(CPU),-cpu)
 
 quote = '$(subst ','\'',$(1))'
 model = $(call quote,$(patsubst ~/%,$(HOME)/%,$(or $(MODEL),$(1))))
@@ -35,7 +37,7 @@ docs: setup
 	$(BIN)/python scripts/write_cli_reference.py > docs/cli.md
 
 $(INSTALLED): pyproject.toml
-	$(SETUP) $(if $(filter cpu,$(BACKEND)),--backend cpu)
+	$(SETUP)
 	@touch $@ $(VENV)/.installed
 
 $(VENV)/.installed-dev: pyproject.toml

@@ -72,7 +72,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("venv", type=Path)
     parser.add_argument("--python", help="default: the first that fits")
-    parser.add_argument("--backend")
+    parser.add_argument(
+        "--cpu", action="store_true", help="the cpu extra, also beside TensorRT-LLM"
+    )
     parser.add_argument("--dev", action="store_true", help="add the test tools")
     flags = parser.parse_args()
     if sys.platform != "linux":
@@ -86,7 +88,7 @@ def main() -> None:
             build_on(str(base), flags.venv)
         else:
             subprocess.check_call([find_cpu_python(flags.python), "-m", "venv", flags.venv])
-    extras = ["server" if has_tensorrt_llm and flags.backend != "cpu" else "cpu"]
+    extras = ["server" if has_tensorrt_llm and not flags.cpu else "cpu"]
     extras += ["dev"] * flags.dev
     project = ["--editable", f"{ROOT}[{','.join(extras)}]"]
     if has_tensorrt_llm or not install_with_cpu_torch(python, project):

@@ -12,7 +12,8 @@ import pytest
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(
-    r"(?P<skip><!-- not run: .+ -->\n+)?^(?P<indent> *)```(?P<language>\w*)\n(?P<code>(?s:.*?))^ *```$",
+    r"(?P<skip><!-- not run: .+ -->\n+)?"
+    r"^(?P<indent> *)```(?P<language>\w*)\n(?P<code>(?s:.*?))^ *```$",
     re.MULTILINE,
 )
 DEFAULT_ADDRESS = re.compile(r"(?:localhost|127\.0\.0\.1):(8000|8001|8002|9000)\b")

@@ -88,8 +88,8 @@ def _check_triton(needs: Needs, triton: Triton) -> str:
 
 
 def _check_packages(needs: Needs) -> str | None:
-    if needs.engine_dir and not needs.deployment:
-        return None
+    if needs.triton_backends and not needs.deployment:
+        return None  # a repository of the user's own, whose imports are not known
     extra = "cpu" if needs.backend == "cpu" else "server"
     names = (*_SERVER_PACKAGES, *["openvino"] * (extra == "cpu"))
     if missing := [name for name in names if not find_spec(name)]:

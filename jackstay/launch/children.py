@@ -9,7 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from jackstay.build.progress import report
-from jackstay.launch.workspace import Workspace, kill_sessions
+from jackstay.launch.sessions import kill_sessions
+from jackstay.launch.workspace import Workspace
 
 # What Triton says of a missing GPU, and the signals that the supervisor reports itself.
 _CPU_NOISE = re.compile(
@@ -47,7 +48,7 @@ class Child:
             errors="replace",
             start_new_session=True,
         )
-        workspace.adopt(self.process.pid)
+        workspace.adopt([self.process.pid])
         self._log: deque[str] = deque(maxlen=1000)
         self._relay = threading.Thread(target=self._relay_log, daemon=True)
         self._relay.start()

@@ -85,15 +85,16 @@ class Plan:
             env = _NO_THREAD_POOLS | env
         return env | _STAY_LOCAL if self.deployment else env
 
-    def openai_command(self) -> list[str]:
+    def openai_command(self, name: str) -> list[str]:
+        """Python ignores the -X option, which shows whose process this is."""
         assert self.deployment
-        names = dict.fromkeys([self.deployment.model, *self.model_names])
+        models = dict.fromkeys([self.deployment.model, *self.model_names])
         return [
-            *(sys.executable, "-P", "-m", "jackstay.openai_api"),
+            *(sys.executable, "-X", name, "-P", "-m", "jackstay.openai_api"),
             f"--host={self.options.host}",
             f"--port={self.options.openai_port}",
             f"--triton-url={self.url('grpc', self.options.grpc_port)}",
-            *(f"--model={name}" for name in names),
+            *(f"--model={model}" for model in models),
         ]
 
     def openai_environment(self) -> dict[str, str]:

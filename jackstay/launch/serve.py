@@ -18,7 +18,7 @@ from jackstay.launch.plan import Plan
 from jackstay.launch.repository import Repository
 from jackstay.launch.supervisor import Server, running
 from jackstay.launch.triton import Triton
-from jackstay.launch.workspace import open_workspace
+from jackstay.launch.workspace import open_workspace, sweep_workspaces
 from jackstay.repository.prepare import ModelSettings, prepare
 from jackstay.repository.render import write_repository
 
@@ -60,6 +60,6 @@ def serve_plan(plan: Plan, announce: Callable[[str], None]) -> None:
 
 
 def _claim_address(options: ServerOptions) -> ServerOptions:
-    options = resolve_ports(options)
     check_exposure(options, read_api_key())
-    return options
+    sweep_workspaces()
+    return resolve_ports(options)

@@ -17,9 +17,10 @@ from jackstay.launch.access import hide_key
 from jackstay.launch.children import Child
 from jackstay.launch.plan import Plan
 from jackstay.launch.probes import Probes
+from jackstay.launch.sessions import find_members, is_alive, with_offshoots
 from jackstay.launch.summary import summarize
 from jackstay.launch.triton import STUB
-from jackstay.launch.workspace import Workspace, is_alive, session_members
+from jackstay.launch.workspace import Workspace
 
 _POLL_S = 0.1
 _WATCH_INTERVAL_S = 0.5
@@ -60,11 +61,12 @@ class Server:
     def __init__(self, plan: Plan, workspace: Workspace) -> None:
         self.plan = plan
         self.api_key = read_api_key()
-        self._name = workspace.folder.name
+        self._workspace = workspace
         self._drain_file = workspace.folder / "draining"
         self._probes = Probes(plan, self.api_key)
         self._faults: queue.SimpleQueue[ServerError] = queue.SimpleQueue()
         self._is_ending = threading.Event()
+        self._stubs: list[psutil.Process] = []
         workspace.record(
             model=plan.deployment.model if plan.deployment else str(plan.repository),
             http_port=plan.options.http_port,
@@ -73,7 +75,7 @@ class Server:
         backend_dir = plan.triton.link_backends(workspace.folder / "backends")
         self._triton = Child(
             "Triton",
-            plan.triton_command(self._name, backend_dir, self.api_key),
+            plan.triton_command(workspace.name, backend_dir, self.api_key),
             workspace,
             plan.triton_environment(self._drain_file),
             # Python models import from the current folder. Others' configs hold relative paths.
@@ -83,7 +85,7 @@ class Server:
         )
         self._openai = None
         if plan.options.openai:
-            command, env = plan.openai_command(), plan.openai_environment()
+            command, env = plan.openai_command(workspace.name), plan.openai_environment()
             self._openai = Child("The OpenAI API", command, workspace, env)
         self._children = [child for child in (self._triton, self._openai) if child]
 
@@ -92,7 +94,7 @@ class Server:
         deadline = time.monotonic() + limit_s
         is_key_shown = bool(self.api_key)
         while True:
-            is_ready = self._probes.is_ready(self._name)
+            is_ready = self._probes.is_ready(self._workspace.name)
             # Once Triton has started a model's process, it has read its command line.
             if is_key_shown and (is_ready or self._find(STUB)):
                 self._hide_key()
@@ -107,6 +109,7 @@ class Server:
                     f"The model did not load in {limit_s:g} s. Raise --load-timeout-s."
                 )
             time.sleep(_POLL_S)
+        self._workspace.adopt(with_offshoots([self._triton.process.pid]))
         self._stubs = self._find(STUB) if self.plan.deployment else []
         if self.plan.deployment:
             self._probes.prove_guides()
@@ -144,7 +147,7 @@ class Server:
         self._terminate_leader()
         # Triton would also wait for idle connections, which clients keep open for minutes.
         self._wait_until_idle(deadline)
-        self._triton.wait(_EXIT_GRACE_S)
+        self._triton.wait(min(_EXIT_GRACE_S, deadline - time.monotonic()))
 
     def abort(self) -> None:
         """End Triton first: the OpenAI API then tells its clients that their requests failed."""
@@ -200,7 +203,7 @@ class Server:
     def _find(self, program: str) -> list[psutil.Process]:
         """Triton's processes that run this program."""
         found = []
-        for process in session_members([self._triton.process.pid]):
+        for process in find_members([self._triton.process.pid]):
             with suppress(psutil.Error):
                 if process.name() == program:
                     found.append(process)
@@ -209,6 +212,6 @@ class Server:
     def _hide_key(self) -> None:
         assert self.api_key
         try:
-            hide_key(session_members([self._triton.process.pid]), self.api_key)
+            hide_key(find_members([self._triton.process.pid]), self.api_key)
         except OSError as error:
             report(f"Warning: users of this machine can read the API key with `ps`: {error}")

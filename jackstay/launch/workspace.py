@@ -13,28 +13,29 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import psutil
 
+from jackstay.launch.sessions import find_members, kill_sessions
+
 SHARED_MEMORY = Path("/dev/shm")
 _PREFIX = "jackstay-server-"
 _RECORD = "server.json"
-_KILL_TIMEOUT_S = 10
 
 
 class Workspace:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.name = folder.name
 
     def read(self) -> dict[str, Any]:
         try:
             return json.loads((self.folder / _RECORD).read_bytes())
-        except FileNotFoundError:
+        except (FileNotFoundError, ValueError):
             return {}
 
     def record(self, **facts: Any) -> None:
@@ -42,12 +43,12 @@ class Workspace:
         draft.write_text(json.dumps(self.read() | facts))
         draft.replace(self.folder / _RECORD)
 
-    def adopt(self, leader_pid: int) -> None:
-        """Count a session as this server's. mpirun's ranks leave its group but not its session."""
-        self.record(sessions=[*self.read().get("sessions", []), leader_pid])
+    @property
+    def session_ids(self) -> list[int]:
+        return self.read().get("session_ids", [])
 
-    def processes(self) -> list[psutil.Process]:
-        return session_members(self.read().get("sessions", []))
+    def adopt(self, session_ids: Iterable[int]) -> None:
+        self.record(session_ids=list({*self.session_ids, *session_ids}))
 
     def is_in_use(self) -> bool:
         try:
@@ -56,27 +57,40 @@ class Workspace:
         except (BlockingIOError, FileNotFoundError):
             return self.folder.exists()
 
-    def clear(self) -> None:
-        kill_sessions(self.read().get("sessions", []))
-        self.remove_files()
+    def find_supervisor(self) -> psutil.Process | None:
+        """The recorded process, if it has this folder open: ids are used again."""
+        pid = self.read().get("pid")
+        for descriptor in Path(f"/proc/{pid}/fd").glob("*"):
+            with suppress(OSError, psutil.Error):
+                if descriptor.readlink().name == self.name:
+                    return psutil.Process(pid)
+        return None
 
-    def remove_files(self) -> None:
-        for region in SHARED_MEMORY.glob(f"{self.folder.name}_*"):
+    def clear(self, session_ids: list[int] | None = None) -> None:
+        kill_sessions(self.session_ids if session_ids is None else session_ids)
+        for region in SHARED_MEMORY.glob(f"{self.name}_*"):
             region.unlink(missing_ok=True)
         shutil.rmtree(self.folder, ignore_errors=True)
+
+    def clear_abandoned(self) -> None:
+        """For when the keeper was killed too. The recorded ids may be other programs' by now."""
+        still_ours = []
+        for process in find_members(self.session_ids):
+            with suppress(OSError, psutil.Error):
+                if any(self.name in word for word in process.cmdline()):
+                    still_ours.append(os.getsid(process.pid))
+        self.clear(still_ours)
 
 
 @contextmanager
 def open_workspace() -> Iterator[Workspace]:
-    for stale in _all_workspaces():
-        # Left by a crash of the machine, so its process ids may be other programs' by now.
-        if stale.read() and not stale.is_in_use():
-            stale.remove_files()
     workspace = Workspace(Path(tempfile.mkdtemp(prefix=_PREFIX)))
+    package_parent = Path(__file__).parents[2]
     with (
         _locked(workspace.folder, fcntl.LOCK_EX) as lock,
         subprocess.Popen(
-            [sys.executable, "-P", __file__, workspace.folder],
+            [sys.executable, "-m", __name__, workspace.folder],
+            cwd=package_parent,
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             pass_fds=[lock],
@@ -90,43 +104,18 @@ def open_workspace() -> Iterator[Workspace]:
             workspace.clear()
 
 
-def running_workspaces() -> list[Workspace]:
-    return [workspace for workspace in _all_workspaces() if workspace.is_in_use()]
-
-
-def session_members(session_ids: list[int]) -> list[psutil.Process]:
-    members = []
-    for pid in psutil.pids():
-        with suppress(OSError, psutil.Error):
-            if os.getsid(pid) in session_ids and is_alive(process := psutil.Process(pid)):
-                members.append(process)
-    return members
-
-
-def kill_sessions(session_ids: list[int]) -> None:
-    deadline = time.monotonic() + _KILL_TIMEOUT_S
-    while (members := session_members(session_ids)) and time.monotonic() < deadline:
-        for process in members:
-            with suppress(psutil.Error):
-                process.kill()
-        time.sleep(0.02)
-
-
-def is_alive(process: psutil.Process) -> bool:
-    try:
-        # A killed process shows as a zombie while its other threads still hold its sockets.
-        return process.is_running() and (
-            process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
-        )
-    except psutil.NoSuchProcess:
-        return False
-
-
-def _all_workspaces() -> Iterator[Workspace]:
+def sweep_workspaces() -> list[Workspace]:
+    """Clear those of this user that are abandoned, and return those in use."""
+    in_use = []
     for folder in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*/"):
         with suppress(FileNotFoundError):
-            if folder.lstat().st_uid == os.getuid():
-                yield Workspace(folder)
+            # One with no record yet is about to be locked.
+            if folder.lstat().st_uid == os.getuid() and (folder / _RECORD).exists():
+                if (workspace := Workspace(folder)).is_in_use():
+                    in_use.append(workspace)
+                else:
+                    workspace.clear_abandoned()
+    return in_use
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Run in a network namespace that has only loopback: build, serve, ask, and count what tried to leave.
+"""In a network namespace with only loopback: build, serve, ask, and count what tried to leave.
 
 The kernel counts every packet that found no route, whichever process or library sent it, and
 every datagram to a port where nobody listens, such as a local name server's.

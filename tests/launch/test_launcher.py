@@ -10,11 +10,15 @@ from pathlib import Path
 import httpx
 import pytest
 
+from benchmarks.server_load import write_with_model
 from jackstay.errors import SetupError
 from jackstay.launch.repository import Repository
+from jackstay.repository.render import write_repository
+from jackstay.repository.settings import Deployment
 from tests.build.conftest import ROOT, run_script
 from tests.launch.traces import Traces, eventually, start_requests, status_of
 from tests.servers import JACKSTAY, Server, free_ports, run_jackstay
+from tests.tiny_models import make_tiny_qwen
 
 LAUNCHER = "scripts/launch_triton_server.py"
 NO_EXPIRY = httpx.Limits(keepalive_expiry=None)
@@ -26,14 +30,27 @@ instance_group { kind: KIND_CPU }
 parameters { key: "optional" value { string_value: "${left_as_it_is}" } }
 """
 OWN_MODEL = """
+import subprocess
 import triton_python_backend_utils as pb_utils
 
 class TritonPythonModel:
     def initialize(self, args):
         open("relative.txt")
+        subprocess.Popen(["sleep", "300"], start_new_session=True)
 
     def execute(self, requests):
         return [pb_utils.InferenceResponse(request.inputs()) for request in requests]
+"""
+CARELESS_MODEL = """
+import numpy
+import triton_python_backend_utils as pb_utils
+
+class TritonPythonModel:
+    def execute(self, requests):
+        for request in requests:
+            text = pb_utils.Tensor("text_output", numpy.array([b"whatever"], object))
+            final = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
+            request.get_response_sender().send(pb_utils.InferenceResponse([text]), final)
 """
 ENGINE_CONFIG = {
     "backend": "tensorrtllm",
@@ -66,8 +83,31 @@ def launch(own_tmpdir, tmp_path):
 
 
 @pytest.fixture
+def foreground(own_tmpdir, tmp_path):
+    processes = []
+
+    def start(repository):
+        flags = [*launcher_flags(repository, ports := free_ports(3)), "--foreground"]
+        process = subprocess.Popen(
+            [sys.executable, ROOT / LAUNCHER, *flags],
+            cwd=tmp_path,
+            env=os.environ | own_tmpdir,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        processes.append(process)
+        assert any(line.startswith("Ready") for line in process.stdout)
+        return process, Traces(process.pid), f"http://127.0.0.1:{ports[0]}"
+
+    yield start
+    for process in processes:
+        process.kill()
+
+
+@pytest.fixture
 def own_repository(tmp_path):
-    """One that jackstay did not write. Its model reads a file by a relative path."""
+    """One that jackstay did not write. Its model reads a relative path and starts a daemon."""
     (model := tmp_path / "own/echo/1").mkdir(parents=True)
     (model / "model.py").write_text(OWN_MODEL)
     (model.parent / "config.pbtxt").write_text(OWN_CONFIG)
@@ -120,15 +160,39 @@ def test_a_failed_load_is_passed_on(launch, own_repository, tmp_path, own_tmpdir
     assert not list(Path(own_tmpdir["TMPDIR"]).glob("jackstay-server-*"))
 
 
-def test_in_the_foreground_it_lives_as_long_as_the_server(own_repository, tmp_path):
-    flags = [*launcher_flags(own_repository, free_ports(3)), "--foreground"]
-    command = [sys.executable, ROOT / LAUNCHER, *flags]
-    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as process:
-        assert process.stdout.readline().startswith("Ready")
-        traces = Traces(process.pid)
-        traces.triton.kill()
+def test_in_the_foreground_it_ends_when_the_runtime_reports_its_death(foreground, tmp_path):
+    model = make_tiny_qwen(tmp_path / "qwen")
+    deployment = Deployment(model="scripted", backend="cpu", checkpoint_dir=model, max_seq_len=64)
+    write_with_model(deployment, tmp_path / "scripted", "tests.server.scripted_model:ScriptedModel")
+    process, traces, url = foreground("scripted")
+    httpx.post(f"{url}/v2/models/ensemble/generate", json={"text_input": "die"}, timeout=60)
+    assert "error: The runtime failed: The engine is gone." in process.communicate()[0]
     assert process.returncode == 1
     assert traces.left() == []
+
+
+def test_stop_clears_a_server_whose_supervisor_and_keeper_were_killed(
+    foreground, own_repository, own_tmpdir
+):
+    process, traces, _ = foreground(own_repository)
+    assert traces.find("sleep") in traces.left()
+    traces.find("jackstay.launch.workspace").kill()
+    process.kill()
+    process.wait()
+    assert traces.triton in traces.left()
+    assert run_jackstay("stop", env=own_tmpdir).returncode == 0
+    assert traces.left() == []
+
+
+def test_a_server_that_ignores_guides_is_never_announced(launch, llama, tmp_path):
+    deployment = Deployment(model="careless", backend="cpu", checkpoint_dir=llama, max_seq_len=64)
+    write_repository(deployment, tmp_path / "careless")
+    for model in (tmp_path / "careless").glob("*/1/model.py"):
+        model.write_text(CARELESS_MODEL)
+    result, server = launch("careless")
+    assert result.returncode == 1
+    assert re.search("A first guided request failed: .*whatever", result.stderr)
+    assert status_of(f"{server.http_url}/v2/health/ready") is None
 
 
 def test_an_unsupported_flag_is_refused_by_name(launch):

@@ -11,7 +11,7 @@ import httpx
 import psutil
 
 from jackstay.client import Client
-from jackstay.launch.workspace import is_alive
+from jackstay.launch.sessions import is_alive
 
 
 class Traces:

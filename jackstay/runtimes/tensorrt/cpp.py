@@ -40,9 +40,17 @@ _LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 def load(deployment: Deployment, tokenizer: Tokenizer) -> TensorRTRuntime:
     assert deployment.engine_dir
-    driver = CppDriver(find_grpc_url(psutil.Process().parent().cmdline()))
+    driver = CppDriver(find_grpc_url(_read_triton_command()))
     runtime = TensorRTRuntime(driver, deployment, tokenizer)
     return runtime.within(EngineConfig.read(deployment.engine_dir))
+
+
+def _read_triton_command() -> list[str]:
+    for ancestor in psutil.Process().parents():
+        command = ancestor.cmdline()
+        if any(word.startswith(("--model-repo", "--model-store")) for word in command):
+            return command
+    raise SetupError("The cpp backend runs only in `tritonserver`. Use `--backend python`.")
 
 
 def find_grpc_url(triton_command: list[str]) -> str:

@@ -8,6 +8,8 @@ from jackstay.runtimes.tensorrt.driver import Order
 
 MAX_TOP_K = 1024
 """TensorRT-LLM lowers a larger one, and says so only in its log."""
+MAX_SCALE = 1000
+"""How far logits may be stretched or shrunk. Overflow would leave no token to sample."""
 
 
 def make_order(job: Job, num_logits: int) -> Order:
@@ -46,8 +48,10 @@ def continue_after(order: Order, token_ids: list[int]) -> Order:
 
 
 def _choice(sampling: Sampling, num_logits: int) -> dict[str, float]:
-    if not sampling.temperature:
+    if sampling.temperature < 1 / MAX_SCALE:
         return {"top_k": 1}
+    if sampling.temperature > MAX_SCALE:
+        raise RequestError(f"`temperature` must be at most {MAX_SCALE} on TensorRT-LLM.")
     # Without a top-k or a top-p, an engine is greedy whatever the temperature.
     keywords = {
         "temperature": sampling.temperature,
@@ -65,6 +69,10 @@ def _choice(sampling: Sampling, num_logits: int) -> dict[str, float]:
 
 def _penalties(sampling: Sampling, prompt_len: int) -> dict[str, float]:
     keywords: dict[str, float] = {}
+    if not 1 / MAX_SCALE <= sampling.repetition_penalty <= MAX_SCALE:
+        raise RequestError(
+            f"`repetition_penalty` must be from {1 / MAX_SCALE} to {MAX_SCALE} on TensorRT-LLM."
+        )
     if sampling.repetition_penalty != 1:
         keywords["repetition_penalty"] = sampling.repetition_penalty
     if sampling.presence_penalty or sampling.frequency_penalty:

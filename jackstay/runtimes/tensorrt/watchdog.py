@@ -25,6 +25,7 @@ class Watchdog:
         self._stall_timeout_s = stall_timeout_s
         self._last_heard = time.monotonic()
         self._silent_lengths: list[int] = []
+        self._longest_abandoned = 0
         self._failure: str | None = None
         self._task: asyncio.Task[None] | None = None
 
@@ -37,8 +38,12 @@ class Watchdog:
         try:
             async with aclosing(self._driver.run(order)) as updates:
                 async for update in updates:
-                    self._last_heard = time.monotonic()
+                    self._last_heard, self._longest_abandoned = time.monotonic(), 0
                     yield update
+        except asyncio.CancelledError:
+            # It still explains the silence so far.
+            self._longest_abandoned = max(self._longest_abandoned, silent_length)
+            raise
         except RequestError:
             raise
         except Exception as error:
@@ -52,7 +57,8 @@ class Watchdog:
         if self._failure:
             raise ServerError(self._failure)
         # A probe waits its turn, and a reply that is not streamed says nothing until its end.
-        allowed_s = self._stall_timeout_s + SLOWEST_STEP_S * max(self._silent_lengths, default=0)
+        num_steps = max([self._longest_abandoned, *self._silent_lengths])
+        allowed_s = self._stall_timeout_s + SLOWEST_STEP_S * num_steps
         silence_s = time.monotonic() - self._last_heard
         if self._task and silence_s > allowed_s + 2 * PROBE_INTERVAL_S:
             raise ServerError(f"TensorRT-LLM is stuck: it has sent no token for {silence_s:.0f} s.")

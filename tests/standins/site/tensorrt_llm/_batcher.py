@@ -1,5 +1,6 @@
 """The executor loop. As in TensorRT-LLM, an exception in a step fails every active request."""
 
+import inspect
 import itertools
 import threading
 import time
@@ -8,6 +9,7 @@ from collections import deque
 import numpy as np
 import standin_machine as machine
 import torch
+from transformers import DynamicCache
 
 from ._sampler import pick_token
 from .bindings.executor import FinishReason, Response, Result
@@ -45,6 +47,8 @@ class Batcher:
         self.max_batch_size, self.max_seq_len = max_batch_size, max_seq_len
         self.max_prompt_len, self.reuses_blocks = max_prompt_len, reuses_blocks
         self.is_pytorch = is_pytorch
+        is_renamed = "cache" in inspect.signature(network.forward).parameters
+        self.cache_keyword = "cache" if is_renamed else "past_key_values"
         self.ids = itertools.count(1)
         self.waiting, self.active, self.by_id = deque(), [], {}
         self.known_prefixes = set()
@@ -131,8 +135,8 @@ class Batcher:
             self._fail(sequence, f"Guided decoding error: {error}")
             return
         new = tokens if sequence.cache is None else tokens[-1:]
-        output = self.network(torch.tensor([new]), past_key_values=sequence.cache, use_cache=True)
-        sequence.cache = output.past_key_values
+        sequence.cache = DynamicCache() if sequence.cache is None else sequence.cache
+        output = self.network(torch.tensor([new]), **{self.cache_keyword: sequence.cache})
         logits = np.where(allowed, output.logits[0, -1].double().numpy(), -np.inf)
         token = pick_token(logits, request, tokens, sequence.random)
 

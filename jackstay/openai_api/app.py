@@ -5,6 +5,7 @@ import hmac
 import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from typing import TypeVar
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
@@ -20,7 +21,7 @@ from jackstay.errors import (
     ServerError,
     UnavailableError,
 )
-from jackstay.openai_api.bodies import ChatBody, CompletionBody
+from jackstay.openai_api.bodies import Body, ChatBody, CompletionBody
 from jackstay.openai_api.deltas import generate, merge
 from jackstay.openai_api.replies import ChatReply, Json, TextReply
 from jackstay.openai_api.responses import (
@@ -33,6 +34,10 @@ from jackstay.openai_api.responses import (
 from jackstay.openai_api.tool_calls import Toolbox, ToolTurn
 
 MAX_BODY_BYTES = 16 * 2**20
+_MAX_INLINE_BYTES = 2**16
+"""A larger body is read in a thread, so that it does not hold up the streams of others."""
+
+AnyBody = TypeVar("AnyBody", bound=Body)
 
 
 def create_app(transport: Transport, model_names: Sequence[str], api_key: str | None) -> FastAPI:
@@ -69,8 +74,7 @@ class _Endpoints:
         self._started = int(time.time())
 
     async def chat(self, request: Request) -> Response:
-        body = ChatBody.read(await self._read(request))
-        self._check_model(body.model)
+        body = await self._read(request, ChatBody)
         inputs = body.to_wire()
         if toolbox := Toolbox.of(body):
             await asyncio.to_thread(toolbox.check_schemas)
@@ -81,8 +85,7 @@ class _Endpoints:
         return ReplyResponse(ChatReply(body, self._model, deltas), body.stream)
 
     async def complete(self, request: Request) -> Response:
-        body = CompletionBody.read(await self._read(request))
-        self._check_model(body.model)
+        body = await self._read(request, CompletionBody)
         prompts = enumerate(body.to_wire())
         deltas = merge([generate(self._transport, inputs, at * body.n) for at, inputs in prompts])
         return ReplyResponse(TextReply(body, self._model, deltas), body.stream)
@@ -124,15 +127,23 @@ class _Endpoints:
         if name and name.lower() not in self._model_names:
             raise NotFoundError(f"this server has the model {self._model!r}, not {name[:200]!r}")
 
-    async def _read(self, request: Request) -> bytes:
+    async def _read(self, request: Request, kind: type[AnyBody]) -> AnyBody:
         self._check_key(request)
-        num_declared = int(request.headers.get("content-length", 0))
-        body = bytearray()
-        async for chunk in request.stream():
-            body += chunk
-            if max(num_declared, len(body)) > MAX_BODY_BYTES:
-                raise TooLargeError(f"a request body may be at most {MAX_BODY_BYTES >> 20} MiB")
-        return bytes(body)
+        data = await _receive(request)
+        is_small = len(data) <= _MAX_INLINE_BYTES
+        body = kind.read(data) if is_small else await asyncio.to_thread(kind.read, data)
+        self._check_model(body.model)
+        return body
+
+
+async def _receive(request: Request) -> bytes:
+    num_declared = int(request.headers.get("content-length", 0))
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if max(num_declared, len(body)) > MAX_BODY_BYTES:
+            raise TooLargeError(f"a request body may be at most {MAX_BODY_BYTES >> 20} MiB")
+    return bytes(body)
 
 
 async def _report(request: Request, error: Exception) -> Response:

@@ -10,6 +10,7 @@ from jackstay.openai_api.messages import Message, Tool, ToolChoice, for_template
 from jackstay.openai_api.spellings import GuideFields
 
 MAX_CHOICES = 128
+MAX_MESSAGES = 10_000
 MAX_TOOLS = 512
 THINKING_END = "</think>"
 
@@ -133,15 +134,15 @@ class CompletionBody(Body):
 
 
 class TemplateOptions(Fields):
-    enable_thinking: bool = False
+    enable_thinking: bool | None = None
 
 
 class ChatBody(Body):
-    messages: list[Message] = Field(min_length=1)
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
     tools: list[Tool] = Field([], max_length=MAX_TOOLS)
     tool_choice: ToolChoice = ToolChoice(type="auto")
     parallel_tool_calls: bool = True
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high"] = "none"
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high"] | None = None
     chat_template_kwargs: TemplateOptions = TemplateOptions()
     continue_final_message: bool = False
     add_generation_prompt: bool = True
@@ -152,12 +153,18 @@ class ChatBody(Body):
             if self.ignore_eos:
                 raise FieldError("ignore_eos", "cannot go with tools")
             inputs["tools"] = as_json([tool.model_dump(exclude_none=True) for tool in self.tools])
-        budget = _THINKING_BUDGETS.get(self.reasoning_effort)
-        if budget and (max_tokens := self.max_completion_tokens or self.max_tokens):
-            budget = min(budget, max(max_tokens // 2, 1))  # Leave room for an answer.
-        if budget or self.chat_template_kwargs.enable_thinking:
-            inputs.update(thinking_end=THINKING_END, thinking_budget=budget)
-        return self._to_wire(**inputs)
+        return self._to_wire(**inputs, **self._thinking())
+
+    def _thinking(self) -> dict[str, Any]:
+        is_enabled = self.chat_template_kwargs.enable_thinking
+        if is_enabled is False or self.reasoning_effort == "none":
+            return {"thinking_budget": 0}
+        if self.reasoning_effort is None:
+            return {"thinking_end": THINKING_END} if is_enabled else {}
+        budget = _THINKING_BUDGETS[self.reasoning_effort]
+        if max_tokens := self.max_completion_tokens or self.max_tokens:
+            budget = min(budget, max_tokens // 2)  # Leave room for an answer.
+        return {"thinking_budget": budget}
 
     def _conversation(self) -> dict[str, Any]:
         turns = for_template(self.messages)

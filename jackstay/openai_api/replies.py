@@ -45,10 +45,13 @@ class Reply(ABC):
     async def chunks(self) -> AsyncGenerator[list[Json]]:
         """The chunks, grouped as they became ready."""
         head = {**self._head, "object": self.chunk_object}
+        choices = self._openings()
         async with aclosing(self._deltas):
             async for deltas in self._deltas:
                 self._count(deltas)
-                yield [{**head, "choices": [_choice(d, self._new_content(d))]} for d in deltas]
+                choices += [_choice(delta, self._new_content(delta)) for delta in deltas]
+                yield [{**head, "choices": [choice]} for choice in choices]
+                choices = []
         if self._body.stream_options.include_usage:
             yield [{**head, "choices": [], **self._usage()}]
 
@@ -57,6 +60,9 @@ class Reply(ABC):
 
     @abstractmethod
     def _new_content(self, delta: Delta) -> Json: ...
+
+    def _openings(self) -> list[Json]:
+        return []
 
     def _count(self, deltas: list[Delta]) -> None:
         self._usages.update((delta.index, delta.usage) for delta in deltas if delta.usage)
@@ -91,9 +97,10 @@ class ChatReply(Reply):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, body: Body, model: str, deltas: Deltas) -> None:
-        super().__init__(body, model, deltas)
-        self._begun: set[int] = set()
+    def _openings(self) -> list[Json]:
+        """OpenAI's SDK puts a stream together only if its choices first appear in order."""
+        role = {"delta": {"role": "assistant"}}
+        return [_choice(Delta(index), role) for index in range(self._body.n)]
 
     def _whole_content(self, deltas: list[Delta]) -> Json:
         text = "".join(delta.text for delta in deltas)
@@ -105,9 +112,6 @@ class ChatReply(Reply):
 
     def _new_content(self, delta: Delta) -> Json:
         new = _reasoning([delta])
-        if delta.index not in self._begun:
-            self._begun.add(delta.index)
-            new["role"] = "assistant"
         if delta.text:
             new["content"] = delta.text
         if call := delta.call:

@@ -28,7 +28,7 @@ from jackstay.openai_api.spellings import WireGuide
 
 MAX_CALLS = 16
 
-_SCHEMA_CHECK_S = 0.05
+_SCHEMA_CHECK_S = 0.5
 _GUIDE_INPUTS = ("guided_decoding_guide_type", "guided_decoding_guide", "allow_truncation")
 _GUIDE_OPTIONS = ("extra_properties", "grammar_engine", "describe_guide")
 _LOOKAHEAD_CHARS = 24
@@ -198,7 +198,9 @@ class ToolTurn:
             "seed": None if seed is None else (seed + self._index) % 2**64,
         }
         if before or guide:
-            inputs.update(thinking_end=None, thinking_budget=None, min_tokens=None)
+            inputs["min_tokens"] = None
+            if self._request.thinking_budget != 0:
+                inputs.update(thinking_end=None, thinking_budget=None)
         if guide:
             inputs.update(guide.as_inputs(), allow_truncation=True, stop_words=None)
         else:

@@ -11,6 +11,7 @@ import pytest
 
 from jackstay import errors
 from jackstay.openai_api.app import MAX_BODY_BYTES
+from jackstay.wire import Piece
 from tests.openai_api.scripted import HANG, ScriptedModel, serve
 
 CHAT = {"model": "scripted", "messages": [{"role": "user", "content": "Hello"}]}
@@ -42,7 +43,15 @@ def test_an_error_after_some_text_ends_the_stream_without_a_finish_reason(script
     with pytest.raises(openai.APIError, match="uniqueItems"):
         for chunk in scripted_sdk.chat.completions.create(**CHAT, stream=True):
             choices += chunk.choices
-    assert [(c.delta.content, c.finish_reason) for c in choices] == [("a", None), ("b", None)]
+    assert "".join(choice.delta.content or "" for choice in choices) == "ab"
+    assert {choice.finish_reason for choice in choices} == {None}
+
+
+def test_the_sdk_joins_choices_that_begin_out_of_order(scripted_sdk, model):
+    model.replies = [[Piece("c", "", "stop", 2), Piece("b", "", "stop", 1), "a"]]
+    with scripted_sdk.chat.completions.stream(**CHAT, n=3) as stream:
+        messages = [choice.message for choice in stream.get_final_completion().choices]
+    assert [(m.role, m.content) for m in messages] == [("assistant", text) for text in "abc"]
 
 
 def test_one_failed_prompt_cancels_the_others(http, model):

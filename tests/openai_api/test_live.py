@@ -116,6 +116,9 @@ def test_thinking_comes_back_apart(sdk):
     message = chat(sdk, SEA, extra_body=extra).choices[0].message
     assert message.content in ("yes", "no")
     assert len(message.reasoning) > 8
+    message = chat(sdk, SEA, 4, reasoning_effort="none").choices[0].message
+    assert message.content
+    assert not hasattr(message, "reasoning")
 
 
 @pytest.mark.parametrize(

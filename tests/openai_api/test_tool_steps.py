@@ -146,7 +146,7 @@ def test_a_call_follows_from_the_thinking(scripted_sdk, model):
     assert (message.reasoning, message.reasoning_content) == ("Oslo it is.", "Oslo it is.")
     assert (message.content, message.tool_calls[0].function.arguments) == (None, OSLO)
     assert model.requests[1].reply_prefix == '<think>\nOslo it is.</think>\n\n{"function": "'
-    assert [bool(request.thinking_end) for request in model.requests] == [True] + [False] * 3
+    assert [request.thinking_budget for request in model.requests] == [256, None, None, None]
 
 
 def test_where_a_stream_is_split_changes_nothing():

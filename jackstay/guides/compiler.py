@@ -20,6 +20,7 @@ from jackstay.guides.worker import Worker
 if TYPE_CHECKING:
     from jackstay.tokenizer import Tokenizer
 
+_MAX_IDLE_S = 30.0
 _MAX_CACHED_GUIDES = 1024
 _MAX_CACHED_BYTES = 128 * 2**20
 _BYTES_PER_CHAR = 100
@@ -84,13 +85,17 @@ class Compiler:
         self.engines = tuple(engines)
         self.vocabulary = Vocabulary(pieces, ends, tokenizer.encode_continuation)
         self._as_text = as_text
+        # Where xgrammar comes first, every new guide needs its worker, which is slow to start.
+        is_always_needed = self.engines[0] == "xgrammar"
+        max_idle_s = None if is_always_needed else _MAX_IDLE_S
         self._workers = {
-            engine: Worker(_load_trial, engine, self.vocabulary, as_text) for engine in self.engines
+            engine: Worker(_load_trial, engine, self.vocabulary, as_text, max_idle_s=max_idle_s)
+            for engine in self.engines
         }
         self._adapters: dict[Engine, _Adapter] = {}
         self._adapter_locks = {engine: threading.Lock() for engine in self.engines}
         self._cache = SharedCache[_Compiled | str](_MAX_CACHED_GUIDES, _MAX_CACHED_BYTES)
-        if self.engines[0] == "xgrammar":
+        if is_always_needed:
             self._workers["xgrammar"].start()
         else:
             self._load_adapter("llguidance")
@@ -165,8 +170,9 @@ class Compiler:
 
     def _load_grammar(self, engine: Engine, grammar: str) -> Callable[[], Matcher]:
         compile_ = partial(self._load_adapter(engine).compile, grammar)
-        is_quick = engine == "llguidance" and _is_small(grammar)
-        return compile_() if is_quick else run_aside(compile_, STACK_BYTES)
+        if not _is_small(grammar):
+            return run_aside(compile_, STACK_BYTES, niceness=10)
+        return compile_() if engine == "llguidance" else run_aside(compile_, STACK_BYTES)
 
     def _load_adapter(self, engine: Engine) -> _Adapter:
         with self._adapter_locks[engine]:
@@ -176,8 +182,8 @@ class Compiler:
 
 
 def _is_small(grammar: str) -> bool:
-    """Whether its rules are too few to fill an ordinary stack."""
-    return grammar.count("\n") < 200
+    """Whether it is too small to fill an ordinary stack, or to take long."""
+    return len(grammar) < 2**16 and grammar.count("\n") < 200
 
 
 def _make_adapter(engine: Engine, vocabulary: Vocabulary, as_text: bool) -> _Adapter:

@@ -9,7 +9,7 @@ from jackstay.guides.compiled import Engine, Keyword
 from jackstay.guides.grammar.automaton import Automaton, build_rules
 from jackstay.guides.grammar.earley import find_mismatch
 from jackstay.guides.grammar.ebnf_reader import read_ebnf
-from jackstay.guides.grammar.expr import NOTHING, Expr, alt, intersection, text, token
+from jackstay.guides.grammar.expr import NOTHING, Expr, intersection, one_of, token
 from jackstay.guides.grammar.lark_reader import screen_lark
 from jackstay.guides.grammar.regex_reader import read_regex
 from jackstay.guides.grammar.rules import inline, prune
@@ -140,7 +140,7 @@ class _Choice(Reading):
             raise CheckFailedError("the text is not an option of the `choice`")
 
     def translate(self, engine: Engine) -> Translation:
-        return Translation(_write(token(alt(*map(text, self._options))), engine))
+        return Translation(_write(token(one_of(self._options)), engine))
 
 
 class _Ebnf(Reading):

@@ -14,7 +14,7 @@ import subprocess
 import sys
 import sysconfig
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -41,12 +41,16 @@ class Worker:
         load: Callable[..., Callable[..., Any]],
         *arguments: Any,
         limit_s: float = MAX_COMPILE_S,
+        max_idle_s: float | None = None,
     ) -> None:
+        """After `max_idle_s` without a job, the process gives its memory back until the next."""
         self._setup = (load, arguments, limit_s)
-        self._limit_s = limit_s
+        self._limit_s, self._max_idle_s = limit_s, max_idle_s
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
         self._control: socket.socket | None = None
+        self._num_jobs = 0
+        self._idle_timer: threading.Timer | None = None
         self._slow_jobs = threading.Semaphore(_MAX_SLOW_JOBS)
         self._slow_turns = threading.Semaphore(_MAX_SLOW_RUNNING)
 
@@ -56,7 +60,7 @@ class Worker:
 
     def run(self, job: Any) -> Any:
         ours, theirs = socket.socketpair()
-        with Connection(ours.detach()) as connection:
+        with Connection(ours.detach()) as connection, self._keep_alive():
             try:
                 with theirs, self._lock:
                     socket.send_fds(self._connect(), [b"j"], [theirs.fileno()])
@@ -77,9 +81,30 @@ class Worker:
             raise outcome
         return outcome
 
+    @contextlib.contextmanager
+    def _keep_alive(self) -> Iterator[None]:
+        with self._lock:
+            self._num_jobs += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._num_jobs -= 1
+                if self._idle_timer:
+                    self._idle_timer.cancel()
+                if self._max_idle_s is not None:
+                    self._idle_timer = threading.Timer(self._max_idle_s, self._stop_if_idle)
+                    self._idle_timer.daemon = True
+                    self._idle_timer.start()
+
+    def _stop_if_idle(self) -> None:
+        with self._lock:
+            if not self._num_jobs:
+                self._stop()
+
     def _wait(self, child: psutil.Process, connection: Connection) -> None:
         """Until the child has answered or died."""
-        with contextlib.suppress(psutil.NoSuchProcess):
+        with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError):
             while sum(child.cpu_times()[:2]) < _MAX_QUICK_S:
                 if connection.poll(_POLL_S):
                     return

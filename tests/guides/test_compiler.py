@@ -1,5 +1,6 @@
 import json
 import os
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import llguidance
@@ -87,6 +88,16 @@ def test_large_guides_compile(compiler):
     assert compiler.compile(guide).allows('{"key7": 1, "key1999": 2}')
 
 
+def test_a_wide_tagged_union_is_exact(compiler):
+    branches = [
+        {"type": "object", "properties": {"tag": {"const": number}}, "required": ["tag"]}
+        for number in range(3000)
+    ]
+    compiled = compiler.compile(Guide.json_schema({"oneOf": branches}))
+    assert compiled.is_exact
+    assert compiled.allows('{"tag": 2999}')
+
+
 def test_a_long_chain_of_rules_does_not_overflow_the_stack(compiler):
     schema = {"properties": {f"k{number}": {"type": "null"} for number in range(5000)}}
     assert compiler.compile(Guide.json_schema(schema)).allows('{"k4999": null}')
@@ -129,3 +140,13 @@ def test_a_worker_that_was_killed_starts_again_and_closes():
     assert worker.run("second") == "second"
     worker.close()
     assert set(psutil.Process().children()) <= before
+
+
+def test_an_idle_worker_gives_its_memory_back():
+    worker = Worker(load_unruly_jobs, max_idle_s=0.01)
+    first = psutil.Process().children()
+    assert worker.run("first") == "first"
+    while set(psutil.Process().children()) - set(first):
+        time.sleep(0.01)
+    assert worker.run("second") == "second"
+    worker.close()

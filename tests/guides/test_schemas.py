@@ -90,6 +90,11 @@ EXACT = {
         [{"a": [1]}],
         [{"a": [""]}],
     ),
+    "a part of a metaschema": (
+        record(a={"$ref": f"{DRAFT_4}/properties/maxLength"}),
+        [{"a": 0}],
+        [{"a": -1}],
+    ),
     "recursion": (record(next={"$ref": "#"}), [{"next": {"next": {}}}], [{"next": {"next": 1}}]),
     "not": ({**STRING, "not": {"enum": ["a", "ab"]}}, ["", "abc", "b"], ["a", "ab"]),
     "if": (

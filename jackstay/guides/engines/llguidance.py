@@ -48,7 +48,9 @@ class LLGuidanceEngine:
         """The function that makes a new matcher. Releases the GIL."""
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=self._limits)
         if matcher.is_error():
-            raise GuideError(f"llguidance cannot compile the guide: {_explain(matcher)}")
+            if (reason := _explain(matcher)).startswith("panic"):
+                reason = f"it is too large or too complex ({reason.splitlines()[0]})"
+            raise GuideError(f"llguidance cannot compile the guide: {reason}")
         start = LLGuidanceMatcher(matcher, self._vocabulary)
         # Some limits are only met with the first mask.
         start.fork().fill_bitmask(self._vocabulary.allocate_bitmask())

@@ -3,8 +3,10 @@
 Make them with the functions below, which simplify and intern: equal expressions are one object.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from os.path import commonprefix
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
@@ -15,6 +17,8 @@ Ranges = tuple[tuple[int, int], ...]
 """Sorted, separate, inclusive ranges of code points."""
 
 MAX_CODE_POINT = 0x10FFFF
+_MAX_FLAT_TEXTS = 128
+_MAX_TRIE_DEPTH = 16
 
 
 class TooLongError(GuideError):
@@ -164,6 +168,19 @@ def alt(*items: Expr) -> Expr:
     if len(kept) < 2:
         return next(iter(kept), NOTHING)
     return _make(Alt, tuple(kept))
+
+
+def one_of(literals: Iterable[str], depth: int = 0) -> Expr:
+    """One of these texts. Many are grouped by how they start, or each step would try them all."""
+    options = list(dict.fromkeys(literals))
+    if len(options) <= _MAX_FLAT_TEXTS or depth == _MAX_TRIE_DEPTH:
+        return alt(*map(text, options))
+    start = commonprefix(options)  # noqa: RUF071 (these are texts, not paths)
+    groups = defaultdict(list)
+    for option in options:
+        groups[option[len(start) : len(start) + 1]].append(option[len(start) + 1 :])
+    branches = [seq(text(first), one_of(rests, depth + 1)) for first, rests in groups.items()]
+    return seq(text(start), alt(*branches))
 
 
 def repeat(item: Expr, low: int = 0, high: int | None = None) -> Expr:

@@ -101,6 +101,12 @@ class _EbnfWriter(_Writer):
     start = "root"
     defines = " ::= "
 
+    def spell(self, expr: Expr) -> str:
+        if isinstance(expr, Text):
+            # xgrammar 0.1 ends a string at NUL.
+            return r" [\u0000] ".join(map(_quote, expr.text.split("\0")))
+        return super().spell(expr)
+
     def spell_terminal(self, expr: Expr) -> str:
         if isinstance(expr, Token):
             return self.write(expr.item)

@@ -105,7 +105,7 @@ class SchemaBuilder:
             values.update(dict.fromkeys(self._scalars.list_values(shape)))
         if len(values) < least:
             return NOTHING
-        rules = join_distinct(list(map(spell, values)), least, most)
+        rules = join_distinct([text(spell(value)) for value in values], least, most)
         self._rules += rules or ()
         return rules[0] if rules else None
 

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote, urldefrag, urljoin
 
+import jsonschema_rs
+
 from jackstay.errors import GuideError
 from jackstay.guides.grammar.regex_reader import Regex, read_regex
 from jackstay.guides.lazy import lazy
@@ -13,6 +15,7 @@ from jackstay.guides.limits import MAX_NESTING, OutOfTimeError, tick
 DRAFTS = {"draft-04": 4, "draft-06": 6, "draft-07": 7, "2019-09": 2019, "2020-12": 2020}
 REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 
+_METASCHEMA_HOSTS = ("http://json-schema.org/", "https://json-schema.org/")
 _NAMED_SCHEMAS = frozenset(
     ["properties", "patternProperties", "definitions", "$defs", "dependencies", "dependentSchemas"]
 )
@@ -158,14 +161,7 @@ class Document:
     @lazy
     def _named(self) -> dict[tuple[str, str], Node]:
         """The nodes that have a URI or an anchor."""
-        named = {(self.root.base, ""): self.root}
-        for node in self.root.walk():
-            if node.identifier:
-                named.setdefault((node.base, urldefrag(node.identifier).fragment), node)
-            for key in ("$anchor", "$dynamicAnchor"):
-                if isinstance(anchor := node.schema.get(key), str):
-                    named.setdefault((node.base, anchor), node)
-        return named
+        return _index(self.root)
 
     @lazy
     def _by_identity(self) -> dict[int, Node]:
@@ -177,7 +173,7 @@ class Document:
             reference = node.keywords[keyword]
             try:
                 node.rewrites[keyword] = self._find(*_join(node.base, reference))
-            except (LookupError, TypeError, ValueError):
+            except (LookupError, TypeError, ValueError, jsonschema_rs.ReferencingError):
                 raise GuideError(
                     f"bad schema at {node.place}: {keyword} {reference} leads to nothing in the "
                     "schema (files and URLs are never opened)"
@@ -185,6 +181,9 @@ class Document:
         return node.rewrites[keyword]
 
     def _find(self, uri: str, fragment: str) -> Node:
+        if uri.startswith(_METASCHEMA_HOSTS) and (uri, "") not in self._named:
+            metaschema = Node(_load_metaschema(uri), f"{uri}#", 2020, uri, is_made=False)
+            self._named.update({(uri, ""): metaschema} | _index(metaschema))
         if fragment and not fragment.startswith("/"):
             return self._named[uri, fragment]
         resource = self.root if uri == self.root.base else self._named[uri, ""]
@@ -220,6 +219,27 @@ class Document:
             except GuideError as error:
                 raise GuideError(f"bad schema at {place}: {error}") from None
         return self._patterns[source]
+
+
+def _index(root: Node) -> dict[tuple[str, str], Node]:
+    named = {(root.base, ""): root}
+    for node in root.walk():
+        if node.identifier:
+            named.setdefault((node.base, urldefrag(node.identifier).fragment), node)
+        for key in ("$anchor", "$dynamicAnchor"):
+            if isinstance(anchor := node.schema.get(key), str):
+                named.setdefault((node.base, anchor), node)
+    return named
+
+
+def _load_metaschema(uri: str) -> Any:
+    """From the copies that the validator carries."""
+
+    def refuse(_uri: str) -> Any:
+        raise LookupError
+
+    registry = jsonschema_rs.Registry([("urn:user", {"$ref": uri})], retriever=refuse)
+    return registry.resolver("urn:user").lookup(uri).contents
 
 
 def _join(base: str, reference: str) -> tuple[str, str]:

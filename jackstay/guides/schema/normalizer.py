@@ -97,7 +97,8 @@ class Normalizer:
             for shape in shapes:
                 shape.leave_out(origin)
             return shapes
-        rivals = [Condition(origin, branch, True) for branch in branches if keyword == "oneOf"]
+        may_overlap = keyword == "oneOf" and not self._are_tagged(branches)
+        rivals = [Condition(origin, branch, True) for branch in branches if may_overlap]
         results = []
         for index, branch in enumerate(branches):
             for shape in self._apply([shape.copy() for shape in shapes], branch, trail):
@@ -143,14 +144,12 @@ class Normalizer:
         while unsettled:
             tick()
             shape = unsettled.pop()
-            if not shape.conditions:
-                settled.append(shape)
-                continue
             # What adds keys goes first, as a negation looks at which keys there are.
-            conditions = sorted(shape.conditions, key=attrgetter("is_negated"))
-            condition, shape.conditions = conditions[0], tuple(conditions[1:])
-            if condition in shape.met:
-                unsettled.append(shape)
+            waiting = iter(sorted(shape.conditions, key=attrgetter("is_negated")))
+            condition = next((each for each in waiting if not self._is_met(shape, each)), None)
+            shape.conditions = tuple(waiting)
+            if condition is None:
+                settled.append(shape)
                 continue
             shape.met |= {condition}
             splits = self._split(shape, condition)
@@ -163,12 +162,14 @@ class Normalizer:
             unsettled += reversed(splits)
         return settled
 
+    def _is_met(self, shape: Shape, condition: Condition) -> bool:
+        return condition in shape.met or (
+            condition.is_negated
+            and all(self._are_disjoint(shape, rival) for rival in self._look_at((condition.node,)))
+        )
+
     def _split(self, shape: Shape, condition: Condition) -> list[Shape]:
-        node = condition.node
-        if condition.is_negated:
-            if all(self._are_disjoint(shape, rival) for rival in self._look_at((node,))):
-                return [shape]
-            node = negate(node, self._document)
+        node = negate(condition.node, self._document) if condition.is_negated else condition.node
         splits = self._apply([shape.copy()], node, ())
         splits = [split for split in splits if not self._are_disjoint(split, Shape())]
         if condition.is_negated and not self._invents_keys:
@@ -182,6 +183,24 @@ class Normalizer:
         if nodes not in self._prover._shapes and self._prover._num_open > _MAX_PROOF_DEPTH:
             return [Shape()]
         return self._prover.normalize(nodes)
+
+    def _are_tagged(self, branches: list[Node]) -> bool:
+        """Whether constants tell the branches apart, which spares comparing each pair."""
+        alternatives = [self._look_at((branch,)) for branch in branches]
+        shapes = [shape for each in alternatives for shape in each]
+        if shapes and all(shape.types == {"object"} for shape in shapes):
+            return any(
+                all(key in shape.required for shape in shapes)
+                and _have_distinct_values(
+                    [
+                        tag
+                        for shape in shapes
+                        for tag in self._look_at(shape.find_member_schemas(key))
+                    ]
+                )
+                for key in shapes[0].required
+            )
+        return _have_distinct_values(shapes)
 
     def _are_disjoint(self, left: Shape, right: Shape, depth: int = 0) -> bool:
         """True only if no value has both shapes."""
@@ -205,3 +224,8 @@ class Normalizer:
             )
             for key in dict.fromkeys([*left.required, *right.required])
         )
+
+
+def _have_distinct_values(shapes: list[Shape]) -> bool:
+    values = [value for shape in shapes for value in shape.values or ()]
+    return all(shape.values for shape in shapes) and len(set(values)) == len(values)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
 from fractions import Fraction
 from functools import lru_cache
+from typing import NamedTuple
 
 from jackstay.errors import GuideError
 from jackstay.guides.grammar.automaton import Automaton, State, build_rules
@@ -149,38 +150,42 @@ def _spell_digits(low: _Decimals, high: _Decimals) -> tuple[bool, Expr]:
     return low is None, alt(*options)
 
 
+class _Place(NamedTuple):
+    spelling: State
+    remainder: int = 0
+    """Of the digits so far, read without the point."""
+    num_decimals: int | None = None
+    """None before the point."""
+
+
 def spell_multiples(spellings: Automaton, divisors: list[Decimal]) -> list[Rule] | None:
     """Rules that keep track of the remainder, the start first. None if they are too many."""
     ratios = [Fraction(divisor) for divisor in divisors]
     step = Fraction(
         math.lcm(*(r.numerator for r in ratios)), math.gcd(*(r.denominator for r in ratios))
     )
-    places = next((n for n in range(_MAX_DECIMALS) if (step * 10**n).denominator == 1), None)
-    if places is None:
+    width = next((n for n in range(_MAX_DECIMALS) if (step * 10**n).denominator == 1), None)
+    if width is None:
         return None
-    modulus = int(step * 10**places)
-    # The state: of the spelling, the remainder of the digits so far, the decimals among them.
-    Place = tuple[State, int, int | None]
+    modulus = int(step * 10**width)
 
-    def find_moves(place: Place) -> Iterator[tuple[Expr, Place]]:
-        state, remainder, decimals = place
+    def find_moves(place: _Place) -> Iterator[tuple[Expr, _Place]]:
+        state, remainder, count = place
         for char in "-.0123456789":
             if not all((target := spellings.advance(state, char))[:-1]):
                 continue
             if not char.isdigit():
-                yield text(char), (target, remainder, 0 if char == "." else None)
-            elif decimals is None or decimals < max(places, 1):
-                if places == 0 and decimals == 0:
-                    if char == "0":
-                        yield text(char), (target, remainder, 1)
-                    continue
-                counted = None if decimals is None else decimals + 1
-                yield text(char), (target, (remainder * 10 + int(char)) % modulus, counted)
+                yield text(char), _Place(target, remainder, 0 if char == "." else None)
+            elif count is None or count < width:
+                extended = (remainder * 10 + int(char)) % modulus
+                yield text(char), _Place(target, extended, None if count is None else count + 1)
+            elif char == "0" and count == 0:
+                # A multiple of a whole number may still be written as 5.0.
+                yield text(char), _Place(target, remainder, 1)
 
-    def accepts(place: Place) -> bool:
-        state, remainder, decimals = place
-        missing = max(places - (decimals or 0), 0)
-        return spellings.accepts(state) and remainder * 10**missing % modulus == 0
+    def accepts(place: _Place) -> bool:
+        num_missing = max(width - (place.num_decimals or 0), 0)
+        is_multiple = place.remainder * 10**num_missing % modulus == 0
+        return is_multiple and spellings.accepts(place.spelling)
 
-    start: Place = (spellings.start, 0, None)
-    return build_rules(start, find_moves, accepts, _MAX_REMAINDER_STATES)
+    return build_rules(_Place(spellings.start), find_moves, accepts, _MAX_REMAINDER_STATES)

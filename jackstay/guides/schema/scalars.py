@@ -14,6 +14,7 @@ from jackstay.guides.grammar.expr import (
     Rule,
     alt,
     intersection,
+    one_of,
     repeat,
     seq,
     text,
@@ -45,8 +46,10 @@ class ScalarBuilder:
 
     def build(self, shape: Shape, place: str) -> Expr:
         if shape.values is not None:
-            return token(alt(*map(spell, self.list_values(shape))))
-        options = [spell(w) for w in _WORDS if w.type in shape.types and w not in shape.excluded]
+            return token(one_of(map(spell, self.list_values(shape))))
+        options = [
+            text(spell(w)) for w in _WORDS if w.type in shape.types and w not in shape.excluded
+        ]
         if shape.types & NUMBERS:
             key = (shape.types & NUMBERS, shape.low, shape.high, shape.divisors, shape.excluded)
             if key not in self._numbers:
@@ -167,8 +170,8 @@ def _spell_content(language: Language) -> Expr:
     return escape(intersection(includes, [alt(*language.excludes)] if language.excludes else []))
 
 
-def spell(scalar: Scalar) -> Expr:
-    return text(json.dumps(scalar.value, ensure_ascii=False))
+def spell(scalar: Scalar) -> str:
+    return json.dumps(scalar.value, ensure_ascii=False)
 
 
 def _is_within(number: Decimal, low: Bound | None, high: Bound | None) -> bool:

@@ -1,5 +1,7 @@
 """The `jackstay` command. Each subcommand lives in its own module and is imported when it runs."""
 
+import os
+import signal
 import sys
 
 from cyclopts import App
@@ -25,3 +27,7 @@ def main() -> None:
         app()
     except JackstayError as error:
         sys.exit(f"error: {error}")
+    except BrokenPipeError:
+        # The reader has left, as `head` does. Python would complain when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(128 + signal.SIGPIPE)

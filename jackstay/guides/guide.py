@@ -89,6 +89,8 @@ class Guide:
             raise GuideError(f"the guide is not valid Unicode at position {error.start}") from None
         if num_bytes > MAX_GUIDE_BYTES:
             raise GuideError(f"the guide has {num_bytes} bytes; the limit is {MAX_GUIDE_BYTES}")
+        if kind != "regex":
+            source = source.removeprefix("\ufeff")
         return cls(cast(Kind, kind), source, extra_properties and kind == "json_schema")
 
     @classmethod

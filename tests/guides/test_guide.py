@@ -18,7 +18,7 @@ from jackstay.guides.limits import MAX_GUIDE_BYTES
     [
         (Guide.json(), ["{}", '[1, {"a": null}]'], ["1", '"a"', "[NaN]", "{} {}", "", "[" * 9999]),
         (Guide.json_schema(list[int]), ["[1]", f"[{10**30}]"], ['["1"]', "[true]"]),
-        (Guide.json_schema('{"maximum": 5}'), ["-1e999"], ["1e999"]),
+        (Guide.json_schema('\ufeff{"maximum": 5}'), ["-1e999"], ["1e999"]),
         (Guide.json_schema({"pattern": r"^\d\s$"}), ['"1 "'], ['"٣ "', '"1\u00a0"', '"1 \\n"']),
         (Guide.regex(r"\w+\s\d$"), ["a 1", "a\v1"], ["é 1", "a ٣", "a 1\n", "a 12"]),
         (Guide.regex(r"(?i)[a-c]\p{Greek}\u00e9"), ["Bλé", "bΛÉ"], ["dλé", "aaé"]),

@@ -114,6 +114,11 @@ EXACT = {
         [{"xa": 5, "xb": 1, "y": ""}],
         [{"xa": 4}, {"xa": ""}, {"xb": ""}, {"y": 1}],
     ),
+    "a key pattern with loose escapes": (
+        {"patternProperties": {r"^[\w-.]+\_$": INTEGER}},
+        [{"a-_": 1, "b": ""}],
+        [{"a-_": ""}],
+    ),
     "propertyNames": ({"propertyNames": {"maxLength": 2}}, [{"ab": 1}], [{"abc": 1}]),
     "counted members": (
         {

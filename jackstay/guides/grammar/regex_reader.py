@@ -1,32 +1,25 @@
 """Reads the regex syntax that Python and JavaScript share, and most of what only one has."""
 
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import reduce
 
+from jackstay.guides.grammar.anchors import FREE, Ways, join, pad, repeat_ways, unite
 from jackstay.guides.grammar.charsets import SHORTHANDS, add_other_cases, find_property
 from jackstay.guides.grammar.expr import (
     ANY_CHAR,
-    ANY_TEXT,
     EMPTY,
-    NOTHING,
     Chars,
     Expr,
     Ranges,
     alt,
     chars,
     complement,
-    repeat,
     seq,
     text,
 )
 from jackstay.guides.grammar.scanner import CONTROL_ESCAPES, Scanner
 from jackstay.guides.lazy import lazy
-
-_Ways = dict[tuple[bool, bool], Expr]
-"""What a part of a regex matches, by whether it must touch the text's start and its end."""
-_FREE = (False, False)
 
 _QUANTIFIER = re.compile(r"[*+?]|\{(?=,?\d)(?P<low>\d*)(?P<comma>,?)(?P<high>\d*)\}", re.A)
 _LITERALS = re.compile(r"[^\\^$.|?*+()\[{]+(?![?*+{])")
@@ -44,7 +37,7 @@ _RANGE_DASH = re.compile(r"-(?=[^\]])")
 
 @dataclass(frozen=True, eq=False)
 class Regex:
-    ways: _Ways
+    ways: Ways
     plain: str
     """The regex with every set spelt out, so that it means the same to RE2 and to `regex`."""
     unmasked: tuple[str, ...]
@@ -62,7 +55,7 @@ class Regex:
     @lazy
     def anywhere(self) -> Expr:
         """The texts that hold a match."""
-        return _pad(self.ways)
+        return pad(self.ways)
 
 
 def read_regex(source: str) -> Regex:
@@ -94,28 +87,28 @@ class _Reader(Scanner):
     def describe(self, position: int) -> str:
         return f"bad regex at position {position}"
 
-    def read_options(self) -> _Ways:
+    def read_options(self) -> Ways:
         options = [self._read_sequence()]
         while self.skip("|"):
             self.plain.append("|")
             if not self.depth:
                 self.lookaheads.clear()
             options.append(self._read_sequence())
-        return _unite(way for option in options for way in option.items())
+        return unite(way for option in options for way in option.items())
 
-    def _read_sequence(self) -> _Ways:
-        parts: list[_Ways] = []
+    def _read_sequence(self) -> Ways:
+        parts: list[Ways] = []
         unanchored: list[Expr] = []
         while self.peek() not in ("", "|", ")"):
             ways = self._read_repeated_atom()
-            if ways.keys() == {_FREE}:
-                unanchored.append(ways[_FREE])
+            if ways.keys() == {FREE}:
+                unanchored.append(ways[FREE])
             else:
-                parts += [{_FREE: seq(*unanchored)}, ways]
+                parts += [{FREE: seq(*unanchored)}, ways]
                 unanchored = []
-        return reduce(_join, [*parts, {_FREE: seq(*unanchored)}])
+        return reduce(join, [*parts, {FREE: seq(*unanchored)}])
 
-    def _read_repeated_atom(self) -> _Ways:
+    def _read_repeated_atom(self) -> Ways:
         num_before = self.num_atoms
         ways = self._read_atom()
         self.num_atoms += 1
@@ -129,36 +122,27 @@ class _Reader(Scanner):
         elif self.skip("+"):
             self.plain.append("+")
             self.unmasked.append("possessive quantifier")
-        if ways.keys() == {_FREE}:
-            return {_FREE: repeat(ways[_FREE], low, high)}
-        # Only the first and the last round can touch an end of the text.
-        options = [{_FREE: EMPTY}] if low == 0 else []
-        if low <= 1 and high != 0:
-            options.append(ways)
-        if high is None or high >= 2:
-            middle = repeat(ways.get(_FREE, NOTHING), max(low - 2, 0), high and high - 2)
-            options.append(_join(_join(ways, {_FREE: middle}), ways))
-        return _unite(way for option in options for way in option.items())
+        return repeat_ways(ways, low, high)
 
-    def _read_atom(self) -> _Ways:
+    def _read_atom(self) -> Ways:
         start = self.position
         if "i" not in self._flags and (literals := self.scan(_LITERALS)):
             self.plain += map(_spell, map(ord, literals[0]))
-            return {_FREE: text(literals[0])}
+            return {FREE: text(literals[0])}
         if anchor := self.scan(_ANCHOR):
             self.plain.append(r"(?:\A)" if anchor[1] else r"(?:\z)")
             return {(bool(anchor[1]), not anchor[1]): EMPTY}
         if boundary := self.scan(_BOUNDARY):
             self.plain.append(f"(?:{boundary[0]})")
             self.unmasked.append("word boundary")
-            return {_FREE: EMPTY}
+            return {FREE: EMPTY}
         if reference := self.scan(_BACKREFERENCE):
             if (name := next(filter(None, reference.groups()))) not in self._groups:
                 raise self.fail(f"{reference[0]} refers to no earlier group", start)
             number, expr = self._groups[name]
             self.plain.append(rf"(?{'i' * ('i' in self._flags)}:\g<{number}>)")
             self.unmasked.append("backreference")
-            return {_FREE: expr}
+            return {FREE: expr}
         if self.peek() == "(":
             return self._read_group()
         if self.scan(_QUANTIFIER):
@@ -172,9 +156,9 @@ class _Reader(Scanner):
         ranges = expr.ranges if isinstance(expr, Chars) else ()
         spelt = "".join(f"{_spell(low)}-{_spell(high)}" for low, high in ranges)
         self.plain.append(f"[{spelt}]" if ranges else r"(?:\b\B)")
-        return {_FREE: expr}
+        return {FREE: expr}
 
-    def _read_group(self) -> _Ways:
+    def _read_group(self) -> Ways:
         start, outer_flags = self.position, self._flags
         assertion, names = None, []
         if flags := self.scan(_FLAGS):
@@ -183,7 +167,7 @@ class _Reader(Scanner):
             self._flags = self._flags.union(flags[1]).difference(flags[2] or "")
             if flags[3] == ")":
                 self.plain.append("(?:)")
-                return {_FREE: EMPTY}
+                return {FREE: EMPTY}
             self.plain.append("(?:")
         elif not (opening := self.scan(_OPENING)):
             raise self.fail("this kind of group is not supported", start)
@@ -200,13 +184,13 @@ class _Reader(Scanner):
         opens = start == self._opening_ends and not _QUANTIFIER.match(self.source, self.position)
         if opens and assertion in ("=", "!") and len(self.unmasked) == num_unmasked:
             self._opening_ends = self.position
-            from_start = _unite(((True, at_end), expr) for (_, at_end), expr in ways.items())
-            self.lookaheads.append((_pad(from_start), assertion == "="))
+            from_start = unite(((True, at_end), expr) for (_, at_end), expr in ways.items())
+            self.lookaheads.append((pad(from_start), assertion == "="))
         self.plain.append(")")
         self._flags = outer_flags
         for name in names:
             self._groups[name] = (int(names[0]), alt(*ways.values()))
-        return ways if assertion in (None, ">") else {_FREE: EMPTY}
+        return ways if assertion in (None, ">") else {FREE: EMPTY}
 
     def _read_class(self, start: int) -> Expr:
         is_negated = self.skip("^")
@@ -275,35 +259,3 @@ def _is_single(ranges: Ranges) -> bool:
 def _spell(code_point: int) -> str:
     char = chr(code_point)
     return char if char.isalnum() or code_point > 127 else rf"\x{code_point:02x}"
-
-
-def _pad(ways: _Ways) -> Expr:
-    return alt(
-        *(
-            seq(EMPTY if at_start else ANY_TEXT, expr, EMPTY if at_end else ANY_TEXT)
-            for (at_start, at_end), expr in ways.items()
-        )
-    )
-
-
-def _unite(ways: Iterable[tuple[tuple[bool, bool], Expr]]) -> _Ways:
-    options: dict[tuple[bool, bool], list[Expr]] = {}
-    for anchors, expr in ways:
-        options.setdefault(anchors, []).append(expr)
-    return {anchors: alt(*exprs) for anchors, exprs in options.items()}
-
-
-def _join(left: _Ways, right: _Ways) -> _Ways:
-    """One part after another. Whatever lies beyond an anchor must be empty."""
-
-    def vanish(expr: Expr) -> Expr:
-        return EMPTY if expr.is_nullable else NOTHING
-
-    return _unite(
-        (
-            (left_starts or right_starts, left_ends or right_ends),
-            seq(vanish(first) if right_starts else first, vanish(second) if left_ends else second),
-        )
-        for (left_starts, left_ends), first in left.items()
-        for (right_starts, right_ends), second in right.items()
-    )

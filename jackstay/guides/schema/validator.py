@@ -4,17 +4,20 @@ import itertools
 import json
 import math
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
 import jsonschema_rs
 
 from jackstay.errors import CheckFailedError, GuideError
+from jackstay.guides.grammar.regex_reader import read_regex
 from jackstay.guides.limits import OutOfTimeError, check_time, compute_time_left_s
 from jackstay.guides.patterns import Pattern
 from jackstay.guides.schema.document import (
     REFERENCES,
     Document,
+    Node,
     find_draft,
     load_json,
     refuse_constant,
@@ -104,6 +107,8 @@ class SchemaValidator:
         for node in document.list_reachable():
             if not node.keywords.keys().isdisjoint(_BRANCHING):
                 node.schema[_CLOCK_KEYWORD] = True
+            if isinstance(source := node.keywords.get("pattern"), str):
+                document.read_pattern(source, f"{node.place}/pattern")
             if isinstance(sources := node.keywords.get("patternProperties"), dict):
                 key_patterns |= {
                     s for s in sources if document.read_pattern(s, node.place).unmasked
@@ -155,16 +160,28 @@ def _list_readings(schema: Any) -> Iterator[int]:
     if isinstance(schema, dict):
         schema.pop("$schema", None)
     yield from drafts
-    # Tools that bundle schemas often leave an id on each part, and still refer from the root.
-    identifiers = [
-        (node.schema, key)
-        for node in list(Document(schema, 2020).root.walk())[1:]
-        for key in ("id", "$id")
-        if isinstance(node.schema.get(key), str) and not node.schema[key].startswith("#")
-    ]
-    for part, key in identifiers:
-        del part[key]
-    yield from drafts if identifiers else ()
+    if isinstance(schema, dict) and _mend(list(Document(schema, 2020).root.walk())):
+        yield from drafts
+
+
+def _mend(nodes: list[Node]) -> bool:
+    """Undo two slips that other validators put up with. True if there were any."""
+    num_mended = 0
+    for node in nodes:
+        # Tools that bundle schemas often leave an id on each part, and still refer from the root.
+        for key in ("id", "$id") if node is not nodes[0] else ():
+            if isinstance(node.schema.get(key), str) and not node.schema[key].startswith("#"):
+                del node.schema[key]
+                num_mended += 1
+        # The library refuses needless escapes and the like, which `pattern` never shows it.
+        patterns = node.schema.get("patternProperties")
+        for source in list(patterns) if isinstance(patterns, dict) else ():
+            if not KNOWN_FORMATS["regex"](source):
+                with suppress(GuideError):
+                    plain = read_regex(source).plain.replace(r"(?:\A)", "^").replace(r"(?:\z)", "$")
+                    patterns[plain] = patterns.pop(source)
+                    num_mended += 1
+    return num_mended > 0
 
 
 def _parse_reply(text: str, object_hook: Callable[[dict[str, Any]], Any] | None) -> Any:

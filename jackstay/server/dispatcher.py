@@ -45,7 +45,7 @@ class Dispatcher:
             self._start(call)
 
     def _start(self, call: Call) -> None:
-        if HEALTH_PROBE in call.parameters:
+        if call.parameters.get(HEALTH_PROBE):
             self._answer_probe(call)
         elif self.is_draining:
             self._fail(call, UnavailableError("The server is shutting down."))

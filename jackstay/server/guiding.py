@@ -49,6 +49,10 @@ class Guiding:
             pool = self._light_pool if is_light else self._heavy_pool
             await asyncio.wrap_future(pool.submit(guide.check, text))
 
+    async def is_finished(self, compiled: CompiledGuide, token_ids: list[int]) -> bool:
+        """Whether nothing but an end token can follow these tokens."""
+        return await asyncio.wrap_future(self._heavy_pool.submit(_replay, compiled, token_ids))
+
     def close(self) -> None:
         for pool in (self._light_pool, self._heavy_pool):
             pool.shutdown(wait=False, cancel_futures=True)
@@ -77,6 +81,14 @@ class Guiding:
             return self._compiler.compile(guide, engine)
         finally:
             self._metrics.guide_compile_seconds.append(time.monotonic() - start)
+
+
+def _replay(compiled: CompiledGuide, token_ids: list[int]) -> bool:
+    matcher = compiled.new_matcher()
+    if matcher.count_allowed(token_ids) < len(token_ids):
+        return False
+    matcher.consume(token_ids)
+    return matcher.is_finished()
 
 
 def _is_light(guide: Guide) -> bool:

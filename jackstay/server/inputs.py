@@ -23,7 +23,7 @@ _NEEDS = {
 def read_request(tensors: dict[str, list[list[Any]]], parameters: Iterable[str]) -> Request:
     """`tensors` have their batch dimension. Triton makes a parameter of a key it does not know."""
     for name in parameters:
-        if name != "id":  # The request's id, which only newer Tritons take out themselves.
+        if name != "id":  # Triton echoes the request's id, yet passes it on as well.
             raise _unknown(name)
     values = {}
     for name, rows in tensors.items():

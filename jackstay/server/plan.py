@@ -64,8 +64,13 @@ class Planner:
         return await asyncio.to_thread(self._plan, request, guide)
 
     def _plan(self, request: Request, guide: CompiledGuide | None) -> Plan:
-        end_token_ids = self._read_end_tokens(request.end_id, guide)
         stop_words = read_words("stop_words", request.stop_words)
+        end_token_ids = self._read_end_tokens(request.end_id, guide)
+        if stop_words and not guide:
+            # A special token never shows in the text, so its name would never match.
+            specials = self._tokenizer.special_token_ids
+            named = (specials[word] for word in stop_words if word in specials)
+            end_token_ids = tuple(dict.fromkeys([*end_token_ids, *named]))
         bad_words = read_words("bad_words", request.bad_words)
         sampling = read_sampling(request, bad_words, self._tokenizer)
         if guide and sampling.min_tokens:

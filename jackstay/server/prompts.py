@@ -1,9 +1,9 @@
 """A request's text or chat as prompt tokens."""
 
-import json
 from typing import Any, Literal, NotRequired
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
+from pydantic_core import from_json
 from typing_extensions import TypedDict
 
 from jackstay.errors import RequestError
@@ -38,7 +38,8 @@ class _Message(TypedDict):
     tool_calls: NotRequired[list[_Tool] | None]
 
 
-_MAX_JSON_CHARS_PER_BYTE = 6
+# Several times what any real text takes, even with its characters escaped in JSON.
+_MAX_CHARS_PER_TOKEN = 32
 _MESSAGES = TypeAdapter(list[_Message])
 _TOOLS = TypeAdapter(list[_Tool])
 
@@ -53,8 +54,7 @@ class PromptEncoder:
         self._tokenizer = tokenizer
         self._max_prompt_len = max_prompt_len
         # A longer text cannot fit, so it is refused without the time that tokenizing takes.
-        longest_token = max(map(len, tokenizer.token_bytes))
-        self._max_chars = max_prompt_len * longest_token * _MAX_JSON_CHARS_PER_BYTE
+        self._max_chars = max_prompt_len * _MAX_CHARS_PER_TOKEN
         self.template_opens_thinking = _ends_in_thinking(tokenizer, may_think=True)
         self._closing = CLOSING if _ends_in_thinking(tokenizer, may_think=False) else ""
 
@@ -121,8 +121,8 @@ def _plain(message: Json) -> Json:
         function = call["function"]
         if isinstance(arguments := function.setdefault("arguments", {}), str):
             try:
-                function["arguments"] = json.loads(arguments or "{}")
-            except (ValueError, RecursionError):
+                function["arguments"] = from_json(arguments or "{}")
+            except ValueError:
                 raise RequestError(
                     "`messages` has a tool call whose arguments are not JSON."
                 ) from None

@@ -109,6 +109,8 @@ class Sequence:
             job = self._make_job(prompt, max_tokens, is_live, num_retries)
             draft = Draft(self._shared.tokenizer.token_bytes, plan.stop_words)
             finish_reason = await self._write(job, draft, is_live)
+            if finish_reason == "length" and await self._lacks_only_end_token(draft):
+                finish_reason = "stop"
             if finish_reason == "stop":
                 if failure := await self._find_fault(draft.text):
                     metrics.failed_checks += 1
@@ -124,6 +126,15 @@ class Sequence:
                 self._piece.text_output += draft.text
             return finish_reason
         raise CheckFailedError(f"{failure} (attempts: {num_attempts})")
+
+    async def _lacks_only_end_token(self, draft: Draft) -> bool:
+        """A runtime that keeps its matchers to itself cannot tell that the grammar is finished."""
+        assert self._plan.guide
+        return (
+            self._shared.runtime.takes_grammar_text
+            and not await self._find_fault(draft.text)
+            and await self._shared.guiding.is_finished(self._plan.guide, draft.token_ids)
+        )
 
     async def _find_fault(self, text: str) -> str:
         """Why a guided text cannot be a success, or "" if it can."""

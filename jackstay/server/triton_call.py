@@ -17,7 +17,11 @@ class TritonCall(Call):
 
     def __init__(self, request: "pb_utils.InferenceRequest") -> None:
         tensors = {tensor.name(): tensor.as_numpy().tolist() for tensor in request.inputs()}
-        super().__init__(tensors, json.loads(request.parameters()))
+        try:
+            parameters = request.parameters()
+        except UnicodeDecodeError as error:  # Raised here, it would fail the whole batch.
+            parameters = error.object.decode(errors="replace")
+        super().__init__(tensors, json.loads(parameters))
         self._sender = request.get_response_sender()
 
     def respond(self, content: Columns | Failure, is_last: bool) -> None:

@@ -4,7 +4,6 @@ import asyncio
 import json
 from dataclasses import dataclass
 
-from jackstay.errors import ServerError
 from jackstay.runtimes.protocol import Update
 from jackstay.server.inputs import read_request
 from jackstay.server.limits import Limits
@@ -31,7 +30,6 @@ class ScriptedRuntime:
         self.pause_s = pause_s
         self.jobs = []
         self.num_running = 0
-        self.failure = None
 
     def choose_script(self, job):
         self.jobs.append(job)
@@ -57,8 +55,7 @@ class ScriptedRuntime:
             self.num_running -= 1
 
     def check_health(self):
-        if self.failure:
-            raise ServerError(self.failure)
+        pass
 
     def read_stats(self):
         return {"jobs": self.num_running}

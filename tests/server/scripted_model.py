@@ -1,5 +1,6 @@
 """For Triton: our model over a runtime that does what each prompt says."""
 
+from jackstay.errors import ServerError
 from jackstay.server.model import TritonPythonModel
 from tests.server.scripted import NEVER, ScriptedRuntime, spell
 
@@ -7,6 +8,11 @@ from tests.server.scripted import NEVER, ScriptedRuntime, spell
 class ObedientRuntime(ScriptedRuntime):
     def __init__(self, deployment, tokenizer):
         super().__init__(tokenizer, pause_s=0.02)
+        self.tombstone = deployment.checkpoint_dir / "dead"
+
+    def check_health(self):
+        if self.tombstone.exists():
+            raise ServerError("The engine is gone.")
 
     def choose_script(self, job):
         order, _, rest = spell(self.tokenizer, job.prompt).partition(" ")
@@ -15,9 +21,6 @@ class ObedientRuntime(ScriptedRuntime):
                 return rest
             case "raise":
                 return KeyError(rest)
-            case "die":
-                self.failure = "The engine is gone."
-                return NEVER
             case "wait":
                 return NEVER
         return "#1"  # What the launcher's first request needs.

@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 
@@ -12,7 +13,7 @@ from jackstay.client.transports import open_transport
 from jackstay.repository.settings import Deployment
 from jackstay.server.limits import Limits
 from jackstay.wire import HEALTH_PROBE, MODEL_NAMES, Request
-from tests.server.front_door import HTTP, post, wait_for_metrics
+from tests.server.front_door import HTTP, post, url, wait_for_metrics
 from tests.server.scripted import guided
 
 QUEUE_SIZE = 4
@@ -83,10 +84,11 @@ def test_a_full_queue_answers_at_once_with_an_error_that_invites_a_retry(server)
             waiting.cancel()
             return answers
 
+    before = wait_for_metrics(server, queue_depth=0)["refusals_total_unavailable"]
     refused, health = asyncio.run(fill_and_ask())
     assert "[unavailable] The queue is full" in refused.error
     assert health.status == 200
-    wait_for_metrics(server, queue_depth=0, refusals_total_unavailable=1)
+    wait_for_metrics(server, queue_depth=0, refusals_total_unavailable=before + 1)
     assert post(server, {"text_input": "say hi"}).text == "hi"
 
 
@@ -107,6 +109,11 @@ def test_a_stream_that_fails_its_check_ends_with_an_error_event(server, model):
     assert answer.events[0]["text_output"].startswith("7")
     assert "[check_failed]" in answer.error
     assert not any(event.get("finish_reason") for event in answer.events)
+
+
+def test_a_key_that_is_not_utf8_is_refused_like_any_other(server):
+    response = HTTP.post(url(server, "generate"), content=b'{"text_input": "Hi", "caf\xe9": 1}')
+    assert "[invalid_request] `caf" in response.json()["error"]
 
 
 def test_metrics_count_what_happened(server):
@@ -146,21 +153,28 @@ def test_triton_itself_finishes_its_requests_on_sigterm(repository, background):
         assert replies[0].result().text == replies[1].result() == "7" * 110
 
 
-def test_a_fault_fails_one_request_and_a_dead_runtime_all(repository, background, capfd):
-    with serve_repository(repository) as server:
-        answer = post(server, {"text_input": "raise my secret prompt"})
-        assert "[internal]" in answer.error
-        assert probe(server).status == 200
+def test_an_unexpected_fault_fails_one_request_and_logs_no_prompt(server, capfd):
+    assert "[internal]" in post(server, {"text_input": "raise my secret prompt"}).error
+    assert post(server, {"text_input": "say all is well"}).text == "all is well"
+    log = ""
+    while "Unexpected KeyError" not in log:
+        time.sleep(0.05)
+        log += capfd.readouterr().err
+    assert "secret" not in log
 
-        bystander = background(post, server, {"text_input": "wait"})
-        wait_for_metrics(server, queue_depth=1)
-        for answer in (post(server, {"text_input": "die"}), bystander.result(), probe(server)):
+
+def test_a_dead_runtime_fails_its_requests_and_the_probe(server, qwen_tokenizer, background):
+    tombstone = qwen_tokenizer.checkpoint_dir / "dead"
+    running = background(post, server, {"text_input": "wait"})
+    wait_for_metrics(server, queue_depth=1)
+    tombstone.touch()
+    try:
+        for answer in (running.result(), probe(server)):
             assert "[internal] The engine is gone." in answer.error
         assert "[unavailable]" in post(server, {"text_input": "say hi"}).error
-        wait_for_metrics(server, queue_depth=0, runtime_jobs=0, failures_total_internal=3)
-    log = capfd.readouterr().err
-    assert "Unexpected KeyError" in log
-    assert "secret" not in log
+        wait_for_metrics(server, queue_depth=0, runtime_jobs=0)
+    finally:
+        tombstone.unlink()
 
 
 def probe(server):

@@ -11,6 +11,11 @@ from tests.server.scripted import guided, spell, user
 DIGITS = guided("regex", r"\d+")
 
 
+def calling(arguments):
+    call = {"type": "function", "function": {"name": "ring", "arguments": arguments}}
+    return [{"role": "assistant", "content": None, "tool_calls": [call]}]
+
+
 @pytest.mark.parametrize(
     ("inputs", "named"),
     [
@@ -46,6 +51,8 @@ DIGITS = guided("regex", r"\d+")
         ({"messages": '[{"role": "user", "content": "\\ud800"}]'}, "messages"),
         ({"messages": [{"role": "wizard", "content": "Hi"}]}, "messages.0.role"),
         ({"messages": user([{"type": "image_url"}])}, "messages.0.content"),
+        ({"messages": calling("{")}, "messages.*arguments"),
+        ({"messages": calling("[" * 900 + "]" * 900)}, "messages.*arguments"),
         ({"messages": user("Hi"), "tools": [{"name": "f"}]}, "tools.0.function"),
         ({"messages": user("Hi"), "exclude_input_in_output": False}, "exclude_input_in_output"),
         ({"tools": "[]"}, "tools"),
@@ -143,14 +150,13 @@ def test_without_max_tokens_a_reply_may_use_the_context_up_to_the_servers_limit(
 
 
 def test_openais_spellings_of_a_message_reach_the_template(scripted, qwen_tokenizer):
-    call = {"type": "function", "function": {"name": "ring", "arguments": '{"times": 2}'}}
     parts = [{"type": "text", "text": "Ring"}, {"type": "text", "text": "twice"}]
     server = scripted("Hi")
     server.ask(
         messages=[
             {"role": "developer", "content": "Be brief"},
             *user(parts),
-            {"role": "assistant", "content": None, "tool_calls": [call]},
+            *calling('{"times": 2}'),
         ]
     )
     prompt = spell(qwen_tokenizer, server.jobs[0].prompt)

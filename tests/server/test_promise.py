@@ -29,6 +29,15 @@ def test_a_cut_text_may_be_asked_for_and_is_then_marked(scripted, stream, guide,
     assert (reply.text, reply.last.finish_reason) == (text[:2], "length")
 
 
+def test_a_grammar_that_finishes_with_the_last_allowed_token_is_not_cut(scripted, stream):
+    server = scripted("7777")
+    server.runtime.takes_grammar_text = True
+    reply = server.ask(stream=stream, max_tokens=4, **guided("regex", r"\d{1,4}"))
+    assert (reply.text, reply.last.finish_reason) == ("7777", "stop")
+    with pytest.raises(TruncatedError):
+        server.ask(stream=stream, max_tokens=4, **guided("regex", r"\d{1,5}"))
+
+
 def test_loose_masks_hold_the_text_and_try_again(scripted, stream):
     server = scripted("[1, 1]", "[2, 2]", "[1, 2]", pause_s=0.003)
     reply = server.ask(stream=stream, **UNIQUE)

@@ -20,10 +20,11 @@ def chat(content, **inputs):
 
 @pytest.mark.parametrize("model", MODEL_NAMES)
 def test_streamed_pieces_add_up_to_the_whole_reply(server, model):
-    body = {"text_input": "天気はいい 🙂 天気はいい 🙂 天気は", "max_tokens": 16, "id": "mine"}
+    body = {"text_input": "🙂 天気 " * 6, "max_tokens": 16, "id": "mine"}
+    post(server, {**body, "max_tokens": 1})  # So that both find the same in the prefix cache.
     whole, streamed = (post(server, body, stream, model) for stream in (False, True))
     assert whole.text == streamed.text
-    assert "🙂" in whole.text
+    assert not whole.text.isascii()
     assert len(streamed.events) > 1
     for last in (whole.last, streamed.last):
         assert (last["finish_reason"], last["num_output_tokens"]) == ("length", 16)

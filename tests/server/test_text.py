@@ -101,6 +101,12 @@ def test_the_beginning_of_a_stop_word_is_released_when_the_reply_ends(scripted, 
     assert scripted("the fox").ask(stream=stream, stop_words=["fox jumps"]).text == "the fox"
 
 
+def test_a_special_token_can_be_a_stop_word(scripted):
+    server = scripted("one<|im_start|>two")
+    assert server.ask().text == "onetwo"
+    assert server.ask(stop_words=["<|im_start|>"]).text == "one"
+
+
 def test_a_stop_word_does_not_count_before_min_tokens(scripted):
     assert scripted("1,2,3,4").ask(stop_words=[","], min_tokens=3).text == "1,2"
 

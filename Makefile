@@ -9,6 +9,10 @@ SETUP = python3 scripts/setup_venv.py $(VENV) $(if $(CPU),--cpu) \
 	$(if $(PYTHON),--python $(call quote,$(PYTHON)))
 INSTALLED = $(VENV)/.installed$(if $(CPU),-cpu)
 
+# The tests run make too, and must not inherit this call's variables.
+MAKEOVERRIDES =
+unexport ARGS BACKEND MODEL OUTPUT PYTHON VENV
+
 quote = '$(subst ','\'',$(1))'
 model = $(call quote,$(patsubst ~/%,$(HOME)/%,$(or $(MODEL),$(1))))
 

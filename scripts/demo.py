@@ -13,6 +13,7 @@ from jackstay.launch.serve import serving
 from jackstay.launch.supervisor import interrupt_on_signals
 from jackstay.repository.prepare import ModelSettings
 
+DEFAULTS = ModelSettings()
 PERSON = {
     "type": "object",
     "properties": {
@@ -31,7 +32,7 @@ EXAMPLES = [
 ]
 
 
-def demo(model: str = "smollm2-360m", /, *, settings: ModelSettings = ModelSettings()) -> None:
+def demo(model: str = "smollm2-360m", /, *, settings: ModelSettings = DEFAULTS) -> None:
     interrupt_on_signals()
     free_ports = ServerOptions(http_port=0, grpc_port=0, metrics_port=0, openai=False)
     with serving(model, settings, free_ports) as server:

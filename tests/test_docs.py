@@ -33,7 +33,7 @@ def runnable_blocks(page):
     ]
 
 
-@pytest.mark.parametrize("page", filter(runnable_blocks, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(runnable_blocks, PAGES)], ids=lambda page: page.name)
 def test_the_examples_of_a_page_run(page, server, tmp_path, monkeypatch):
     ports = dict(zip(["8000", "8001", "8002", "9000"], server.ports, strict=True))
     for folder in ("benchmarks", "build_engine", "client", "scripts"):

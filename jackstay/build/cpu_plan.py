@@ -37,7 +37,7 @@ def plan_cpu_engine(checkpoint: Checkpoint, options: BuildOptions) -> Plan:
 
 
 def choose_precision(options: BuildOptions) -> openvino_engine.Precision:
-    if (options.tensor_parallel or 1) * (options.pipeline_parallel or 1) > 1:
+    if options.world_size > 1:
         raise SetupError("--tensor-parallel and --pipeline-parallel need a GPU backend.")
     refuse_options(options, ["max_num_tokens", "calibration_dataset"], "it is for GPU backends")
     if options.dtype not in ("auto", "float32"):

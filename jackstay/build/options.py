@@ -39,6 +39,10 @@ class BuildOptions(BaseModel):
     max_num_tokens: int | None = Field(None, ge=1, lt=2**31)
     """Tokens in one step on a GPU; longer prompts take several steps. Default: 8192."""
 
+    @property
+    def world_size(self) -> int:
+        return (self.tensor_parallel or 1) * (self.pipeline_parallel or 1)
+
 
 def to_flags(options: BaseModel) -> list[str]:
     """The command line that gives these options, nested ones included."""

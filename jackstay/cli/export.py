@@ -9,6 +9,8 @@ from jackstay.export.options import ExportOptions
 from jackstay.launch.options import ServerOptions, Switch
 from jackstay.repository.prepare import ModelSettings
 
+_SETTINGS, _SERVER, _OPTIONS = ModelSettings(), ServerOptions(), ExportOptions()
+
 
 def export(
     model: str,
@@ -16,9 +18,9 @@ def export(
     *,
     output: Annotated[Path, Parameter(alias="-o")] = Path("deploy"),
     overwrite: Switch = False,
-    settings: ModelSettings = ModelSettings(),
-    server: ServerOptions = ServerOptions(),
-    options: ExportOptions = ExportOptions(),
+    settings: ModelSettings = _SETTINGS,
+    server: ServerOptions = _SERVER,
+    options: ExportOptions = _OPTIONS,
 ) -> None:
     """Write a Dockerfile, a Compose file and Kubernetes manifests that serve a model.
 

@@ -7,13 +7,15 @@ from cyclopts import Parameter
 from jackstay.launch.options import ServerOptions
 from jackstay.repository.prepare import ModelSettings
 
+_SETTINGS, _OPTIONS = ModelSettings(), ServerOptions()
+
 
 def serve(
     model: str,
     /,
     *,
-    settings: ModelSettings = ModelSettings(),
-    options: ServerOptions = ServerOptions(),
+    settings: ModelSettings = _SETTINGS,
+    options: ServerOptions = _OPTIONS,
 ) -> None:
     """Build a model and serve it on Triton until Ctrl-C or SIGTERM.
 

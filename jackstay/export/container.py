@@ -102,8 +102,7 @@ def _choose_backend(settings: ModelSettings, export: ExportOptions) -> Backend |
     if settings.engine_dir:
         is_for_gpus = not (settings.engine_dir.expanduser() / "engine.json").is_file()
     else:
-        is_split = settings.tensor_parallel or settings.pipeline_parallel
-        is_for_gpus = bool(is_split or machine.visible_gpus())
+        is_for_gpus = settings.world_size > 1 or bool(machine.visible_gpus())
     if is_for_gpus:
         report("Backend: the first that NVIDIA's container can run the model on")
         return None
@@ -112,7 +111,7 @@ def _choose_backend(settings: ModelSettings, export: ExportOptions) -> Backend |
 
 
 def _count_gpus(backend: Backend | None, settings: ModelSettings, num_nodes: int) -> int:
-    world_size = (settings.tensor_parallel or 1) * (settings.pipeline_parallel or 1)
+    world_size = settings.world_size
     if num_nodes > 1 and backend != "pytorch":
         raise SetupError("--num-nodes needs --backend pytorch.")
     if backend == "cpu":

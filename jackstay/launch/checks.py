@@ -51,7 +51,7 @@ def examine(needs: Needs, program: str | None = None) -> Iterator[Finding]:
         "TensorRT-LLM": _check_tensorrt_llm,
         "Engine": _check_engine,
         "Ranks": _check_ranks,
-        "GPUs": _check_gpus,
+        "GPUs": check_gpus,
         "Shared memory": _check_shared_memory,
     }
     faults = set()
@@ -186,7 +186,7 @@ def _check_ranks(needs: Needs) -> str | None:
     return f"{world_size}, started by mpirun"
 
 
-def _check_gpus(needs: Needs) -> str | None:
+def check_gpus(needs: Needs) -> str | None:
     if not needs.uses_gpu:
         return None
     num_needed = needs.world_size // needs.num_nodes or 1

@@ -49,3 +49,7 @@ class ServerOptions(BaseModel):
     @property
     def node_names(self) -> list[str]:
         return self.nodes.replace(",", " ").split() if self.nodes else []
+
+    @property
+    def num_nodes(self) -> int:
+        return len(self.node_names) or 1

@@ -52,7 +52,7 @@ class Plan:
 
     @property
     def uses_mpirun(self) -> bool:
-        return uses_mpirun(self.backend, self.world_size, len(self.options.node_names))
+        return uses_mpirun(self.backend, self.world_size, self.options.num_nodes)
 
     def url(self, scheme: str, port: int) -> str:
         return local_url(scheme, self.options.host, port)

@@ -10,7 +10,7 @@ from jackstay.build.sources import find_hub_id
 from jackstay.client.access import read_api_key
 from jackstay.errors import SetupError
 from jackstay.launch.access import check_exposure
-from jackstay.launch.checks import require
+from jackstay.launch.checks import check_gpus, require
 from jackstay.launch.needs import Needs
 from jackstay.launch.network import resolve_ports
 from jackstay.launch.options import ServerOptions
@@ -28,6 +28,8 @@ def serving(model: str, settings: ModelSettings, options: ServerOptions) -> Iter
     # A build can take minutes, so what does not depend on it is checked before it too.
     _claim_address(options)
     Triton.find().check_python()
+    if (world_size := settings.world_size) > 1 and settings.backend != "cpu":
+        check_gpus(Needs("pytorch", asked_world_size=world_size, num_nodes=options.num_nodes))
     with open_workspace() as workspace:
         deployment = prepare(model, settings)
         repository = workspace.folder / "model_repository"
@@ -46,7 +48,7 @@ def plan_launch(
     repository = Repository.read(path)
     if options.openai and not repository.deployment:
         raise SetupError("The OpenAI API needs a repository that `jackstay repo` wrote.")
-    needs = Needs.of(repository, world_size, len(options.node_names) or 1)
+    needs = Needs.of(repository, world_size, options.num_nodes)
     require(needs, program)
     options = _claim_address(options)
     triton = Triton.find(program)

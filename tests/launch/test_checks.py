@@ -14,6 +14,7 @@ from jackstay.launch.serve import plan_launch
 from jackstay.repository.render import write_repository
 from jackstay.repository.settings import SETTINGS_FILE, Deployment
 from tests.build.conftest import cache, edit_json
+from tests.servers import port_flags, run_jackstay
 
 __all__ = ["cache"]
 
@@ -113,6 +114,12 @@ def test_more_ranks_than_visible_gpus(
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
     engine = make_engine(tp_size=2) if backend == "cpp" else None
     refused(make_repository(backend, engine, tensor_parallel=2), r"2 GPU\(s\).*1 visible")
+
+
+def test_serve_counts_the_gpus_before_it_builds(gpu_machine):
+    gpu_machine(num_gpus=2)
+    result = run_jackstay("serve", "no-such-model", "--tensor-parallel=4", *port_flags([0] * 4))
+    assert "needs 4 GPU(s)" in result.stderr
 
 
 def test_the_world_size_is_the_engines(gpu_machine, make_engine, make_repository):

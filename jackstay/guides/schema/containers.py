@@ -1,5 +1,6 @@
 """Arrays and objects, given the grammars of their parts. Everything is on one line."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ from jackstay.guides.grammar.expr import (
 
 COMMA = text(", ")
 _MAX_COUNTING_STATES = 4096
+_MAX_SUBSETS = 256
 _MAX_TRACKED_MEMBERS = 4
 
 
@@ -39,15 +41,16 @@ def join_items(prefix: list[Expr], rest: Expr, least: int, most: int | None) -> 
 
 def join_distinct(values: list[Expr], least: int, most: int | None) -> list[Rule] | None:
     """Rules for a list without repeats: a state is the set of values used."""
+    sizes = range(len(values) + 1)[: None if most is None else most + 1]
+    if sum(math.comb(len(values), size) for size in sizes[:9]) > _MAX_SUBSETS:
+        return None
 
     def find_moves(used: frozenset[Expr]) -> Iterator[tuple[Expr, frozenset[Expr]]]:
         for value in values if most is None or len(used) < most else ():
             if value not in used:
                 yield seq(COMMA if used else EMPTY, value), used | {value}
 
-    return build_rules(
-        frozenset[Expr](), find_moves, lambda used: len(used) >= least, max_states=256
-    )
+    return build_rules(frozenset[Expr](), find_moves, lambda used: len(used) >= least, _MAX_SUBSETS)
 
 
 def join_members(members: list[Member], extra: Expr, rules: list[Rule]) -> Expr:

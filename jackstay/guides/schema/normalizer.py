@@ -152,13 +152,12 @@ class Normalizer:
                 settled.append(shape)
                 continue
             shape.met |= {condition}
-            splits = self._split(shape, condition)
-            if len(splits) > 1:
-                self._num_splits += len(splits) - 1
-                num_shapes = len(settled) + len(unsettled) + len(splits)
-                if num_shapes > _MAX_SPLITS_PER_SHAPE or self._num_splits > _MAX_SPLITS_PER_GUIDE:
-                    shape.leave_out(condition.origin)
-                    splits = [shape]
+            has_room = self._num_splits < _MAX_SPLITS_PER_GUIDE
+            splits = self._split(shape, condition) if has_room else []
+            self._num_splits += max(len(splits) - 1, 0)
+            if not has_room or len(settled) + len(unsettled) + len(splits) > _MAX_SPLITS_PER_SHAPE:
+                shape.leave_out(condition.origin)
+                splits = [shape]
             unsettled += reversed(splits)
         return settled
 

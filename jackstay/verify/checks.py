@@ -164,7 +164,9 @@ async def bad_guides_beside_good(subject: Subject) -> str:
 
 async def cancellation(subject: Subject) -> str:
     async def leave_early() -> None:
-        request = make_request("regex", "([a-z]+ ){500}", stream=True, max_tokens=None)
+        # Long, and too random to be drafted, so that it is still running when we leave.
+        inputs = {"stream": True, "max_tokens": None, "temperature": 5.0}
+        request = make_request("regex", "([a-z]+ ){500}", **inputs)
         async with aclosing(subject.transport.send(request)) as responses:
             await anext(responses)
 

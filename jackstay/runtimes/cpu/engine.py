@@ -1,5 +1,6 @@
 """One step of the decode loop: schedule, draft, run the model, sample."""
 
+import time
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ from jackstay.errors import JackstayError
 from jackstay.runtimes.cpu.blocks import BlockPool
 from jackstay.runtimes.cpu.decoding import Decoding
 from jackstay.runtimes.cpu.drafts import Drafter, Guess
+from jackstay.runtimes.cpu.fairness import Fairness
 from jackstay.runtimes.cpu.runner import Runner
 from jackstay.runtimes.cpu.sampler import Mask
 from jackstay.runtimes.cpu.scheduler import Chunk, Scheduler, Sequence, StepLimits
@@ -15,6 +17,7 @@ from jackstay.runtimes.protocol import Update
 
 Event = tuple[Decoding, Update | JackstayError]
 MAX_DRAFT_TOKENS = 96
+MAX_DRAFT_S = 0.005
 
 
 @dataclass(slots=True)
@@ -44,6 +47,7 @@ class Engine:
         self.scheduler = Scheduler(pool, limits, runner.copy_block)
         self._runner = runner
         self._drafter = drafter
+        self._fairness = Fairness()
         self._decodings: dict[Sequence, Decoding] = {}
 
     @property
@@ -57,21 +61,24 @@ class Engine:
     def remove(self, decoding: Decoding) -> None:
         if self._decodings.pop(decoding.sequence, None):
             self.scheduler.remove(decoding.sequence)
+            self._fairness.forget(decoding.sequence)
 
     def step(self) -> list[Event]:
         """A job that goes wrong, say at a dead end of its grammar, fails alone."""
         events: list[Event] = []
         turns = []
-        for chunk in self.scheduler.schedule():
+        for chunk in self.scheduler.schedule(self._fairness.choose_resting(self.scheduler.running)):
             decoding = self._decodings[chunk.sequence]
             try:
-                turns.append(_Turn(decoding, chunk, self._plan(decoding, chunk)))
+                with self._fairness.charge(chunk.sequence):
+                    turns.append(_Turn(decoding, chunk, self._plan(decoding, chunk)))
             except JackstayError as error:
                 events.append((decoding, error))
         for turn, logits in zip(turns, self._run(turns), strict=True):
             try:
-                if update := self._settle(turn, logits):
-                    events.append((turn.decoding, update))
+                with self._fairness.charge(turn.chunk.sequence):
+                    if update := self._settle(turn, logits):
+                        events.append((turn.decoding, update))
             except JackstayError as error:
                 events.append((turn.decoding, error))
         for decoding, event in events:
@@ -82,15 +89,15 @@ class Engine:
     def _plan(self, decoding: Decoding, chunk: Chunk) -> list[_Decision]:
         if not chunk.sample_offsets:
             return []
+        deadline = time.thread_time() + MAX_DRAFT_S
         decisions = [_Decision(chunk.end, decoding.cursor.compute_mask())]
-        if self._drafter:
-            self._draft(self._drafter, decoding, chunk, decisions)
+        if self._drafter and not self._fairness.is_slow(chunk.sequence):
+            self._draft(self._drafter, _Turn(decoding, chunk, decisions), deadline)
         return decisions
 
-    def _draft(
-        self, drafter: Drafter, decoding: Decoding, chunk: Chunk, decisions: list[_Decision]
-    ) -> None:
+    def _draft(self, drafter: Drafter, turn: _Turn, deadline: float) -> None:
         """Lengthen the chunk by guesses, and what the grammar forces after each, while it pays."""
+        decoding, chunk, decisions = turn
         ahead = decoding.cursor.fork()
         chance = 1.0
         while guess := drafter.guess(decoding.source, ahead.tokens, decisions[-1].mask):
@@ -103,6 +110,7 @@ class Engine:
                 num_rows = len(draft) - (len(chunk.token_ids) == 1)
                 if (
                     ahead.finish_reason
+                    or time.thread_time() > deadline
                     or len(ahead.tokens) - decisions[0].position > MAX_DRAFT_TOKENS
                     or not drafter.pays(chance, num_rows, len(self.scheduler.running))
                     or not self.scheduler.pool.grow(chunk.sequence.table, len(ahead.tokens))

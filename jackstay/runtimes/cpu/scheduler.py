@@ -1,7 +1,7 @@
 """Continuous batching: which tokens of which sequences the next step feeds. No tensors."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -61,18 +61,22 @@ class Scheduler:
         else:
             self.waiting.remove(sequence)
 
-    def schedule(self) -> list[Chunk]:
+    def schedule(self, resting: Container[Sequence] = ()) -> list[Chunk]:
         num_preemptions = self.num_preemptions
         budget = self._limits.max_tokens
         chunks: list[Chunk] = []
+        index = 0
         while budget:
-            if len(chunks) == len(self.running):
+            if index >= len(self.running):
                 is_crowded = self.num_preemptions > num_preemptions
                 if is_crowded or not self._admit():
                     break
-            sequence = self.running[len(chunks)]
+            sequence = self.running[index]
             if not self.pool.grow(sequence.table, len(sequence.tokens)):
                 self._preempt(self.running[-1])
+                continue
+            index += 1
+            if sequence in resting:
                 continue
             start = sequence.num_computed
             token_ids = sequence.tokens[start : start + budget]

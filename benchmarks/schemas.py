@@ -16,6 +16,7 @@ import cyclopts
 
 from jackstay.errors import GuideError
 from jackstay.guides import Compiler, Guide
+from jackstay.guides.compiled import CompiledGuide
 
 
 def read_corpus(path: Path, start: int = 0, every: int = 1) -> list[dict[str, Any]]:
@@ -23,12 +24,8 @@ def read_corpus(path: Path, start: int = 0, every: int = 1) -> list[dict[str, An
         return [json.loads(line) for line in lines][start::every]
 
 
-def find_faults(compiler: Compiler, engine: str, entry: dict[str, Any]) -> dict[str, str]:
+def find_faults(compiled: CompiledGuide, entry: dict[str, Any]) -> dict[str, str]:
     """An example of each kind of fault that a schema shows."""
-    try:
-        compiled = compiler.compile(Guide.json_schema(entry["schema"], True), engine)
-    except GuideError as error:
-        return {"refused": str(error)}
     faults = {}
     for test in entry["tests"]:
         text = json.dumps(test["data"], ensure_ascii=False)
@@ -56,7 +53,11 @@ def main(
     counts: Counter[str] = Counter()
     with Compiler.for_model(model) as compiler:
         for entry in entries:
-            faults = find_faults(compiler, engine, entry)
+            try:
+                guide = Guide.json_schema(entry["schema"], extra_properties=True)
+                faults = find_faults(compiler.compile(guide, engine), entry)
+            except GuideError as error:
+                faults = {"refused": str(error)}
             for fault, example in faults.items():
                 print(f"{entry['id']}: {fault}: {example}", flush=True)
             counts.update(faults.keys())

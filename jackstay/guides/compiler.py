@@ -47,7 +47,11 @@ class _Compiled:
         return not self.unmasked
 
     def allows(self, text: str) -> bool:
-        return self.find_mismatch(text) is None
+        try:
+            return self.find_mismatch(text) is None
+        except GuideError:
+            # The engine met one of its limits on the way.
+            return False
 
     def find_mismatch(self, text: str) -> int | None:
         matcher, token_ids = self.new_matcher(), self.vocabulary.tokenize(text)

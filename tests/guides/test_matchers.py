@@ -58,3 +58,10 @@ def test_a_fork_goes_its_own_way(compiler, engine):
 def test_a_greedy_lexer_does_not_change_an_ebnf_grammar(compiler, engine):
     for source in ('root ::= [a-z]+ "s" "!"', 'root ::= "abs" "x" | "a" "bs" root | "!"'):
         assert compiler.compile(Guide.ebnf(source), engine).allows("abs!")
+
+
+@pytest.mark.parametrize("guide", [Guide.choice(["a\0b"]), Guide.regex(r"a\x00b")])
+def test_nul_is_produced_or_refused(compiler, guide):
+    assert compiler.compile(guide, "llguidance").allows("a\0b")
+    with pytest.raises(GuideError, match="NUL"):
+        compiler.compile(guide, "xgrammar")

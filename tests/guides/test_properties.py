@@ -123,7 +123,7 @@ def test_regexes_agree_with_python(compiler, engine):
 def test_choices_come_out_whole(compiler, engine):
     for seed in list_seeds(100, engine):
         rng = random.Random(seed)
-        alphabet = 'ab "\\|/#\n\t\0\x7fé雨雪😀'
+        alphabet = 'ab "\\|/#\n\t\x01\x7fé雨雪😀'
         options = ["".join(rng.choices(alphabet, k=rng.randint(0, 5))) for _ in range(4)]
         compiled = compiler.compile(Guide.choice(options), engine)
         assert all(map(compiled.allows, options)), options

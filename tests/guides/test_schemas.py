@@ -175,10 +175,12 @@ def test_the_masks_enforce(compiler, engine, schema, good, bad):
     [
         ({"items": INTEGER, "uniqueItems": True}, "uniqueItems", [1, 1]),
         ({"pattern": "(?<!a)b"}, "pattern", "ab"),
+        ({"pattern": r"^(\S+\s+){0,99}\S+$", "maxLength": 5000}, "maxLength", "a" * 5001),
         ({"format": "regex"}, "format", "("),
         ({"multipleOf": 99991}, "multipleOf", 5),
         ({"contains": INTEGER, "maxContains": 1}, "maxContains", [1, 2]),
     ],
+    ids=lambda value: str(value)[:20],
 )
 def test_the_check_names_what_the_masks_leave_out(compiler, engine, schema, keyword, bad):
     compiled = compiler.compile(Guide.json_schema(record(a=schema)), engine)

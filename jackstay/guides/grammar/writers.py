@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from json.encoder import encode_basestring
 
+from jackstay.errors import GuideError
 from jackstay.guides.grammar.expr import (
     Alt,
     Chars,
@@ -16,9 +17,11 @@ from jackstay.guides.grammar.expr import (
     Seq,
     Text,
     Token,
+    chars,
 )
 from jackstay.guides.limits import tick
 
+_NUL = chars([(0, 0)])
 _MAX_INLINE_CHARS = 2000
 _MAX_INLINE_PARTS = 200
 _MAX_INLINE_GROUPS = 50
@@ -102,9 +105,9 @@ class _EbnfWriter(_Writer):
     defines = " ::= "
 
     def spell(self, expr: Expr) -> str:
-        if isinstance(expr, Text):
-            # xgrammar 0.1 ends a string at NUL.
-            return r" [\u0000] ".join(map(_quote, expr.text.split("\0")))
+        # xgrammar 0.1 has no token for NUL, and silently cuts a literal there.
+        if (isinstance(expr, Text) and "\0" in expr.text) or expr is _NUL:
+            raise GuideError("xgrammar cannot produce the NUL character, which the guide asks for")
         return super().spell(expr)
 
     def spell_terminal(self, expr: Expr) -> str:

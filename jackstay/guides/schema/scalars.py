@@ -28,6 +28,8 @@ from jackstay.guides.schema.strings import FREE_CHAR, Language, escape, needs_es
 _QUOTE = text('"')
 _WORDS = [Scalar.of(value) for value in (None, True, False)]
 
+_MAX_INTERSECTED_CHARS = 4096
+
 # Where strings are written out state by state, each costs xgrammar a pass over the vocabulary.
 _MAX_COUNTED_CHARS = 256
 _MAX_STATES_PER_STRING = 400
@@ -114,6 +116,9 @@ class ScalarBuilder:
         if (language, suffix) not in self._strings:
             if language.is_empty():
                 string = NOTHING
+            elif self.has_lexer and _is_costly_to_count(language):
+                self.unmasked.append(Keyword("maxLength", origin.place))
+                string = self.build_string(replace(language, max_length=None), origin, suffix)
             elif self.has_lexer:
                 string = token(seq(_QUOTE, _spell_content(language), text(f'"{suffix}')))
             else:
@@ -159,6 +164,11 @@ class ScalarBuilder:
             start, accepts = automaton.start, automaton.accepts
             self.rules += build_rules(start, find_moves, accepts, limit, known, _QUOTE) or ()
         return known.get(automaton.start)
+
+
+def _is_costly_to_count(language: Language) -> bool:
+    """The lexer may have to try each length in each state of a pattern."""
+    return (language.max_length or 0) > _MAX_INTERSECTED_CHARS and len(language.list_includes()) > 1
 
 
 def _spell_content(language: Language) -> Expr:

@@ -3,6 +3,7 @@
 Each returns what it found, None if it does not apply, or raises `SetupError` with the fix.
 """
 
+import re
 import shutil
 from collections.abc import Callable, Iterator
 from importlib import metadata
@@ -49,6 +50,7 @@ def examine(needs: Needs, program: str | None = None) -> Iterator[Finding]:
         "Packages": _check_packages,
         "Model files": _check_files,
         "TensorRT-LLM": _check_tensorrt_llm,
+        "xgrammar": _check_xgrammar,
         "Engine": _check_engine,
         "Ranks": _check_ranks,
         "GPUs": check_gpus,
@@ -88,8 +90,8 @@ def _check_triton(needs: Needs, triton: Triton) -> str:
 
 
 def _check_packages(needs: Needs) -> str | None:
-    if needs.triton_backends and not needs.deployment:
-        return None  # a repository of the user's own, whose imports are not known
+    if needs.is_foreign:
+        return None
     extra = "cpu" if needs.backend == "cpu" else "server"
     names = (*_SERVER_PACKAGES, *["openvino"] * (extra == "cpu"))
     if missing := [name for name in names if not find_spec(name)]:
@@ -140,6 +142,26 @@ def _check_tensorrt_llm(needs: Needs) -> str | None:
                 f"Build it again here, or use {_container_of(version)}."
             )
     return version
+
+
+def _check_xgrammar(needs: Needs) -> str | None:
+    """Guides are tried on the package first. That protects an engine only if it has the same."""
+    if needs.backend not in ("cpp", "python") or needs.is_foreign:
+        return None
+    try:
+        requirements = " ".join(metadata.requires("tensorrt_llm") or [])
+        installed = metadata.version("xgrammar")
+    except metadata.PackageNotFoundError:
+        return None
+    if not (pin := re.search(r"\bxgrammar ?\(?==([\w.]+)", requirements)):
+        return None
+    if installed != pin[1]:
+        raise SetupError(
+            f"TensorRT-LLM is built with xgrammar {pin[1]}, and {installed} is installed: a guide "
+            "that only one of them takes would fail every request in flight. "
+            f"Run `pip install xgrammar=={pin[1]}`, or use {machine.CONTAINER}."
+        )
+    return f"{installed}, as in TensorRT-LLM"
 
 
 def _check_engine(needs: Needs) -> str | None:

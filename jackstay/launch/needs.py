@@ -62,6 +62,11 @@ class Needs:
         return source.world_size if source else self.asked_world_size or 1
 
     @property
+    def is_foreign(self) -> bool:
+        """A repository that jackstay did not write runs none of its code."""
+        return bool(self.triton_backends) and not self.deployment
+
+    @property
     def uses_gpu(self) -> bool:
         return self.backend not in (None, "cpu")
 

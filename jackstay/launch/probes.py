@@ -9,10 +9,12 @@ from jackstay import errors, wire
 from jackstay.client.access import KEY_HEADER, bearer
 from jackstay.launch.plan import Plan
 
+_PROOF_PATTERN = "#[0-9]"
 _PROOF = {
     "text_input": "Go",
+    "max_tokens": 8,
     "guided_decoding_guide_type": "regex",
-    "guided_decoding_guide": "#[0-9]",
+    "guided_decoding_guide": _PROOF_PATTERN,
 }
 # Triton's batcher refuses a request that has no tensor at all.
 _HEALTH_PROBE = {wire.HEALTH_PROBE: True, "text_input": ""}
@@ -43,26 +45,20 @@ class Probes:
             and (not self._plan.options.openai or self._get(f"{self._openai}/health") is not None)
         )
 
-    def prove_guides(self) -> None:
-        """Send one guided request along the whole path."""
+    def prove_guides(self) -> dict[str, int]:
+        """Send one guided request along the whole path, and return the runtime's limits."""
         try:
             reply = self._generate("ensemble", _PROOF, self._plan.options.load_timeout_s)
+            if re.fullmatch(_PROOF_PATTERN, reply.get("text_output", "")):
+                return self._ask_runtime()
         except httpx.HTTPError as error:
             raise errors.ServerError(f"A first guided request got no reply: {error}") from error
-        if not re.fullmatch(_PROOF["guided_decoding_guide"], reply.get("text_output", "")):
-            raise errors.ServerError(f"A first guided request failed: {reply.get('error', reply)}")
-
-    def ask_runtime(self) -> dict[str, int]:
-        """Its effective limits. Raises `ServerError` if it knows itself to be dead or stuck."""
-        reply = self._generate("ensemble", _HEALTH_PROBE)
-        if fault := reply.get("error"):
-            raise errors.ServerError(f"The runtime failed: {errors.from_wire(fault)}")
-        return json.loads(reply["text_output"])
+        raise errors.ServerError(f"A first guided request failed: {reply.get('error', reply)}")
 
     def check_triton(self) -> None:
         """Triton 2.51 stays "ready" when a Python model is dead, so ours are asked themselves."""
         if self._plan.deployment:
-            self.ask_runtime()
+            self._ask_runtime()
         elif self._http.get(f"{self._triton}/v2/health/live").is_error:
             raise errors.ServerError("Triton is no longer live.")
 
@@ -73,6 +69,13 @@ class Probes:
         """False also where that cannot be known."""
         depth = _QUEUE_DEPTH.search(self._get(f"{self._metrics}/metrics") or "")
         return depth is not None and float(depth[1]) == 0
+
+    def _ask_runtime(self) -> dict[str, int]:
+        """Its effective limits. Raises `ServerError` if it knows itself to be dead or stuck."""
+        reply = self._generate("ensemble", _HEALTH_PROBE)
+        if fault := reply.get("error"):
+            raise errors.ServerError(f"The runtime failed: {errors.from_wire(fault)}")
+        return json.loads(reply["text_output"])
 
     def _generate(self, model: str, body: dict, timeout_s: float | None = None) -> dict:
         url = f"{self._triton}/v2/models/{model}/generate"

@@ -14,7 +14,7 @@ _EXAMPLE = {
 }
 
 
-def summarize(plan: Plan, limits: dict[str, int] | None) -> str:
+def summarize(plan: Plan, limits: dict[str, int]) -> str:
     options, deployment = plan.options, plan.deployment
     http_url = plan.url("http", options.http_port)
     rows = {
@@ -23,7 +23,7 @@ def summarize(plan: Plan, limits: dict[str, int] | None) -> str:
         "OpenAI API": options.openai and f"{plan.url('http', options.openai_port)}/v1",
         "Metrics": f"{plan.url('http', options.metrics_port)}/metrics",
     }
-    if deployment and limits:
+    if deployment:
         rows["Limits"] = (
             f"{deployment.max_batch_size} sequences at once, of {limits['max_seq_len']} tokens; "
             f"prompts of {limits['max_prompt_len']}"

@@ -60,13 +60,14 @@ def _interrupt_once(*_: object) -> None:
 class Server:
     def __init__(self, plan: Plan, workspace: Workspace) -> None:
         self.plan = plan
-        self.api_key = read_api_key()
+        self._api_key = read_api_key()
         self._workspace = workspace
         self._drain_file = workspace.folder / "draining"
-        self._probes = Probes(plan, self.api_key)
+        self._probes = Probes(plan, self._api_key)
         self._faults: queue.SimpleQueue[ServerError] = queue.SimpleQueue()
         self._is_ending = threading.Event()
         self._stubs: list[psutil.Process] = []
+        self._limits: dict[str, int] = {}
         workspace.record(
             model=plan.deployment.model if plan.deployment else str(plan.repository),
             http_port=plan.options.http_port,
@@ -75,13 +76,13 @@ class Server:
         backend_dir = plan.triton.link_backends(workspace.folder / "backends")
         self._triton = Child(
             "Triton",
-            plan.triton_command(workspace.name, backend_dir, self.api_key),
+            plan.triton_command(workspace.name, backend_dir, self._api_key),
             workspace,
             plan.triton_environment(self._drain_file),
             # Python models import from the current folder. Others' configs hold relative paths.
             cwd=plan.repository if plan.deployment else None,
             hide_cpu_noise=plan.triton.is_from_wheel and not plan.options.verbose,
-            secret=self.api_key,
+            secret=self._api_key,
         )
         self._openai = None
         if plan.options.openai:
@@ -92,7 +93,7 @@ class Server:
     def wait_until_ready(self) -> None:
         limit_s = self.plan.options.load_timeout_s
         deadline = time.monotonic() + limit_s
-        is_key_shown = bool(self.api_key)
+        is_key_shown = bool(self._api_key)
         while True:
             is_ready = self._probes.is_ready(self._workspace.name)
             # Once Triton has started a model's process, it has read its command line.
@@ -110,12 +111,12 @@ class Server:
                 )
             time.sleep(_POLL_S)
         self._workspace.adopt(with_offshoots([self._triton.process.pid]))
-        self._stubs = self._find(STUB) if self.plan.deployment else []
         if self.plan.deployment:
-            self._probes.prove_guides()
+            self._stubs = self._find(STUB)
+            self._limits = self._probes.prove_guides()
 
     def summarize(self) -> str:
-        return summarize(self.plan, self._probes.ask_runtime() if self.plan.deployment else None)
+        return summarize(self.plan, self._limits)
 
     def watch(self) -> None:
         """Block until a process dies or hangs, and raise `ServerError` to say which."""
@@ -210,8 +211,8 @@ class Server:
         return found
 
     def _hide_key(self) -> None:
-        assert self.api_key
+        assert self._api_key
         try:
-            hide_key(find_members([self._triton.process.pid]), self.api_key)
+            hide_key(find_members([self._triton.process.pid]), self._api_key)
         except OSError as error:
             report(f"Warning: users of this machine can read the API key with `ps`: {error}")

@@ -101,6 +101,12 @@ def test_an_engine_from_another_machine(
     refused(make_repository("python", engine), pattern)
 
 
+def test_another_xgrammar_than_the_engines(gpu_machine, make_engine, make_repository, refused):
+    (record,) = gpu_machine().folder.glob("site/tensorrt_llm-*/METADATA")
+    record.write_text(f"{record.read_text()}Requires-Dist: xgrammar==0.1.25\n")
+    refused(make_repository("cpp", make_engine()), r"pip install xgrammar==0\.1\.25")
+
+
 def test_an_engine_where_engines_are_gone(gpu_machine, make_engine, make_repository, refused):
     gpu_machine(version="1.3.0rc29")
     refused(make_repository("python", make_engine()), "--backend pytorch, or .*26.07")

@@ -87,7 +87,7 @@ def foreground(own_tmpdir, tmp_path):
     processes = []
 
     def start(repository):
-        flags = [*launcher_flags(repository, ports := free_ports(3)), "--foreground"]
+        flags = [*launcher_flags(repository, free_ports(3)), "--foreground"]
         process = subprocess.Popen(
             [sys.executable, ROOT / LAUNCHER, *flags],
             cwd=tmp_path,
@@ -98,7 +98,7 @@ def foreground(own_tmpdir, tmp_path):
         )
         processes.append(process)
         assert any(line.startswith("Ready") for line in process.stdout)
-        return process, Traces(process.pid), f"http://127.0.0.1:{ports[0]}"
+        return process, Traces(process.pid)
 
     yield start
     for process in processes:
@@ -164,8 +164,8 @@ def test_in_the_foreground_it_ends_when_the_runtime_reports_its_death(foreground
     model = make_tiny_qwen(tmp_path / "qwen")
     deployment = Deployment(model="scripted", backend="cpu", checkpoint_dir=model, max_seq_len=64)
     write_with_model(deployment, tmp_path / "scripted", "tests.server.scripted_model:ScriptedModel")
-    process, traces, url = foreground("scripted")
-    httpx.post(f"{url}/v2/models/ensemble/generate", json={"text_input": "die"}, timeout=60)
+    process, traces = foreground("scripted")
+    (model / "dead").touch()
     assert "error: The runtime failed: The engine is gone." in process.communicate()[0]
     assert process.returncode == 1
     assert traces.left() == []
@@ -174,7 +174,7 @@ def test_in_the_foreground_it_ends_when_the_runtime_reports_its_death(foreground
 def test_stop_clears_a_server_whose_supervisor_and_keeper_were_killed(
     foreground, own_repository, own_tmpdir
 ):
-    process, traces, _ = foreground(own_repository)
+    process, traces = foreground(own_repository)
     assert traces.find("sleep") in traces.left()
     traces.find("jackstay.launch.workspace").kill()
     process.kill()

@@ -19,7 +19,7 @@ from jackstay.launch.triton import STUB, Triton
 from jackstay.launch.workspace import open_workspace
 from jackstay.repository.prepare import ModelSettings, prepare
 from jackstay.repository.render import write_repository
-from jackstay.repository.settings import SETTINGS_FILE, Deployment
+from jackstay.repository.settings import Deployment
 from jackstay.wire import Request
 
 _SAMPLE = re.compile(r'^jackstay_(\w+)\{model="[^"]*"(?:,reason="(\w+)")?\} (\S+)$', re.MULTILINE)
@@ -49,14 +49,18 @@ class LocalServer:
 
 
 def write_with_model(deployment: Deployment, repository: Path, model_class: str) -> None:
-    """A repository whose Python model is another class, given as `module:name`."""
+    """A repository in which another class, given as `module:name`, owns the runtime."""
     write_repository(deployment, repository)
-    write_model_file((repository / SETTINGS_FILE).parent, model_class)
+    write_model_file(repository, "tensorrt_llm_bls", model_class)
 
 
-def write_model_file(folder: Path, model_class: str) -> None:
+def write_model_file(repository: Path, model_name: str, model_class: str) -> None:
     module, name = model_class.split(":")
-    (folder / "model.py").write_text(f"from {module} import {name} as TritonPythonModel\n")
+    # What we render for any model also sets up the search path.
+    preamble = (repository / "ensemble/1/model.py").read_text()
+    path = repository / model_name / "1/model.py"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f"{preamble}from {module} import {name} as TritonPythonModel\n")
 
 
 @contextmanager

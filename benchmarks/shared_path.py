@@ -130,10 +130,8 @@ def write_models(model: str, repository: Path) -> None:
     folder = fetch_checkpoint(model, weights=False).folder
     deployment = Deployment(model=model, backend="cpu", checkpoint_dir=folder, max_seq_len=2048)
     write_with_model(deployment, repository, "benchmarks.shared_path_models:SharedPathModel")
-    version = repository / "do_nothing" / "1"
-    version.mkdir(parents=True)
-    write_model_file(version, "benchmarks.shared_path_models:DoNothingModel")
-    (version.parent / "config.pbtxt").write_text(DO_NOTHING_CONFIG)
+    write_model_file(repository, "do_nothing", "benchmarks.shared_path_models:DoNothingModel")
+    (repository / "do_nothing/config.pbtxt").write_text(DO_NOTHING_CONFIG)
 
 
 def main(

@@ -1,14 +1,20 @@
-"""An event loop on a thread of its own, so that a model's `execute` can return at once."""
+"""An event loop on a thread of its own, so that a model's `execute` waits for no reply."""
 
 import asyncio
 import threading
+import time
 import traceback
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 import triton_python_backend_utils as pb_utils
 
+from jackstay.server.call import Call
+
 _Result = TypeVar("_Result")
+
+_CATCH_UP_TURNS = 3
+_GATHER_S = 0.002
 
 
 class LoopThread:
@@ -20,6 +26,25 @@ class LoopThread:
 
     def run(self, work: Coroutine[Any, Any, _Result]) -> _Result:
         return asyncio.run_coroutine_threadsafe(work, self.loop).result()
+
+    def hand_over(self, start: Callable[[list[Call]], None], calls: list[Call]) -> None:
+        """Start calls on the loop at once, but return only after it has caught up with its work.
+
+        Meanwhile Triton gathers the next requests into one batch, which costs far less than
+        passing them on singly.
+        """
+        caught_up = threading.Event()
+
+        def count_down(num_turns: int) -> None:
+            if num_turns:
+                self.loop.call_soon(count_down, num_turns - 1)
+            else:
+                caught_up.set()
+
+        self.loop.call_soon_threadsafe(start, calls)
+        self.loop.call_soon_threadsafe(count_down, _CATCH_UP_TURNS)
+        caught_up.wait()
+        time.sleep(_GATHER_S)
 
     def close(self) -> None:
         self.run(_cancel_other_tasks())

@@ -38,8 +38,7 @@ class TritonPythonModel:
         self._thread.run(self._dispatcher.open())
 
     def execute(self, requests: list["pb_utils.InferenceRequest"]) -> None:
-        calls = [TritonCall(request) for request in requests]
-        self._thread.loop.call_soon_threadsafe(self._dispatcher.start_all, calls)
+        self._thread.hand_over(self._dispatcher.start_all, [TritonCall(r) for r in requests])
 
     def is_ready(self) -> bool:
         """Newer Tritons ask this for their readiness endpoints; 2.51 does not."""

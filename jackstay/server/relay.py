@@ -19,8 +19,7 @@ class TritonPythonModel:
         self._relay = Relay(self._thread.loop)
 
     def execute(self, requests: list["pb_utils.InferenceRequest"]) -> None:
-        calls = [TritonCall(request) for request in requests]
-        self._thread.loop.call_soon_threadsafe(self._relay.start, calls)
+        self._thread.hand_over(self._relay.start, [TritonCall(request) for request in requests])
 
     def finalize(self) -> None:
         self._thread.close()
@@ -37,7 +36,7 @@ class Relay:
         self._link: Link | None = None
         self._session: asyncio.Task[None] | None = None
 
-    def start(self, calls: list[TritonCall]) -> None:
+    def start(self, calls: list[Call]) -> None:
         for call in calls:
             key = self._keys[call] = next(self._new_keys)
             self._calls[key] = call

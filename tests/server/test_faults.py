@@ -111,6 +111,13 @@ def test_a_stream_that_fails_its_check_ends_with_an_error_event(server, model):
     assert not any(event.get("finish_reason") for event in answer.events)
 
 
+@pytest.mark.parametrize("model", MODEL_NAMES)
+def test_text_leaves_as_it_comes(server, model):
+    answer = post(server, {"text_input": "say " + "7" * 20}, True, model)
+    assert answer.text == "7" * 20
+    assert len(answer.events) > 2
+
+
 def test_a_key_that_is_not_utf8_is_refused_like_any_other(server):
     response = HTTP.post(url(server, "generate"), content=b'{"text_input": "Hi", "caf\xe9": 1}')
     assert "[invalid_request] `caf" in response.json()["error"]

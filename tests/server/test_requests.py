@@ -25,7 +25,6 @@ def test_streamed_pieces_add_up_to_the_whole_reply(server, model):
     whole, streamed = (post(server, body, stream, model) for stream in (False, True))
     assert whole.text == streamed.text
     assert not whole.text.isascii()
-    assert len(streamed.events) > 1
     for last in (whole.last, streamed.last):
         assert (last["finish_reason"], last["num_output_tokens"]) == ("length", 16)
 

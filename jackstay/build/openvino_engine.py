@@ -4,6 +4,7 @@ The graph itself is put together at load time, in under a second. It rests on a 
 operation, so a stored graph would not outlive an OpenVINO upgrade; these files do.
 """
 
+import mmap
 from pathlib import Path
 from typing import Any, Literal
 
@@ -53,6 +54,13 @@ def read_engine(engine_dir: Path) -> tuple[Description, Weights]:
     description = Description.model_validate_json((engine_dir / DESCRIPTION_FILE).read_bytes())
     paths = engine_dir.glob("*.npy")
     return description, {path.stem: np.asarray(np.load(path, mmap_mode="c")) for path in paths}
+
+
+def release_pages(weights: Weights) -> None:
+    """Let go of the memory that reading has filled. The arrays stay readable."""
+    for array in weights.values():
+        mapping: Any = array.base
+        mapping.base.madvise(mmap.MADV_DONTNEED)
 
 
 def _encode(value: Floats | Linear, precision: Precision) -> Weights:

@@ -6,11 +6,11 @@ from jackstay.runtimes.cpu.scheduler import Chunk
 
 
 def round_up_rows(num_rows: int) -> int:
-    """OpenVINO generates code for each new row count, which takes longer than a step.
+    """OpenVINO generates code for each new row count, which takes a step's time and 2 MiB.
 
-    Sixteen sizes per doubling can all be warmed up, and waste about 2% of the rows.
+    These sixty or so sizes can all be warmed up, and waste about 3% of the rows.
     """
-    spacing = 1 << max(num_rows.bit_length() - 5, 0)
+    spacing = min(1 << max(num_rows.bit_length() - 4, 0), 8 if num_rows <= 288 else 64)
     return -(-num_rows // spacing) * spacing
 
 

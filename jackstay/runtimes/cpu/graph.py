@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from jackstay.build.openvino_architecture import Architecture
 from jackstay.build.openvino_engine import ZERO_POINT, Weights
@@ -70,36 +69,37 @@ class _Body:
         query_size = shape.num_heads * shape.head_size
         key_size = shape.num_kv_heads * shape.head_size
         qkv = _linear(rows, self.weights, f"{layer}.qkv")
-        query, key, value = _split(qkv, [query_size, key_size, key_size])
-        query = self.rotate(query, shape.num_heads, f"{layer}.q_norm")
-        key = self.rotate(key, shape.num_kv_heads, f"{layer}.k_norm")
+        # Queries and keys turn together: each node costs time whenever the row count changes.
+        query_and_key, value = _split(qkv, [query_size + key_size, key_size])
+        heads = ops.reshape(query_and_key, _ints([0, -1, 1, shape.head_size]), True)
+        if f"{layer}.q_norm" in self.weights:
+            gains = [self.weights[f"{layer}.{name}_norm"][None] for name in "qk"]
+            gain = np.repeat(gains, [shape.num_heads, shape.num_kv_heads], axis=0)
+            heads = ops.multiply(self.normalize(heads), _floats(gain[None]))
+        rotated = ops.reshape(self.rotate(heads), _ints([0, query_size + key_size]), True)
+        query, key = _split(rotated, [query_size, key_size])
         return self.paged_attention(query, key, value, layer)
 
-    def normalize(self, rows: Node, gain: NDArray[Any] | None = None) -> Node:
-        """RMSNorm, spelled the way that OpenVINO fuses into one node."""
+    def normalize(self, rows: Node) -> Node:
+        """RMSNorm without its gain, spelled the way that OpenVINO fuses into one node."""
         rank = len(rows.get_output_partial_shape(0))
 
-        def constant(value: Any) -> Node:
-            return _floats(np.reshape(value, [1] * (rank - 1) + [-1]))
+        def constant(value: float) -> Node:
+            return _floats(np.full([1] * rank, value))
 
         mean_square = ops.reduce_mean(ops.power(rows, constant(2)), _ints([-1]), True)
         root = ops.sqrt(ops.add(mean_square, constant(self.shape.norm_epsilon)))
-        unit = ops.multiply(rows, ops.power(root, constant(-1)))
-        return unit if gain is None else ops.multiply(constant(gain), unit)
+        return ops.multiply(rows, ops.power(root, constant(-1)))
 
-    def rotate(self, rows: Node, num_heads: int, gain: str) -> Node:
+    def rotate(self, heads: Node) -> Node:
         """RoPE, spelled the way that OpenVINO fuses into one node."""
         size = self.shape.head_size
-        heads = ops.reshape(rows, _ints([0, num_heads, 1, size]), True)
-        if gain in self.weights:
-            heads = self.normalize(heads, self.weights[gain])
         low, high = (
             ops.slice(heads, _ints([start]), _ints([stop]), _ints([1]), _ints([3]))
             for start, stop in ((0, size // 2), (size // 2, 2**31 - 1))
         )
         turned = ops.concat([ops.multiply(high, _floats(-1)), low], -1)
-        rotated = ops.add(ops.multiply(heads, self.cos), ops.multiply(turned, self.sin))
-        return ops.reshape(rotated, _ints([0, num_heads * size]), True).output(0)
+        return ops.add(ops.multiply(heads, self.cos), ops.multiply(turned, self.sin))
 
     def paged_attention(self, query: Node, key: Node, value: Node, layer: int) -> Node:
         """The one use of OpenVINO's private operation, whose inputs change between releases."""

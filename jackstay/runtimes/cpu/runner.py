@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jackstay.build.openvino_engine import ZERO_POINT, read_engine
+from jackstay.build.openvino_engine import ZERO_POINT, read_engine, release_pages
 from jackstay.build.openvino_weights import Floats
 from jackstay.errors import SetupError
 from jackstay.runtimes.cpu.batch import Batch, round_up_rows
@@ -58,6 +58,9 @@ class Runner:
         self._cache = np.zeros([len(ports), self.num_blocks + 1, *block_shape], dtype)
         for port, blocks in zip(ports, self._cache, strict=True):
             self._body.set_tensor(port, ov.Tensor(blocks, shared_memory=True))
+
+        self.time_step(2)
+        release_pages(self._weights)  # The first step has copied them into OpenVINO's own layout.
 
     def copy_block(self, source: int, target: int) -> None:
         self._cache[:, target] = self._cache[:, source]

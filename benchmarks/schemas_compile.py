@@ -30,15 +30,11 @@ def main(
     peer = xgrammar.GrammarCompiler(xgrammar.TokenizerInfo.from_huggingface(tokenizer.hf))
     times_s = []
     with Compiler(tokenizer) as compiler:
-        bitmask = compiler.vocabulary.allocate_bitmask()
         for entry in read_corpus(corpus, every=every):
             source = json.dumps(entry["schema"])
             with contextlib.suppress(GuideError, RuntimeError):
                 start = time.perf_counter()
-                compiled = compiler.compile(
-                    Guide.from_wire("json_schema", source, extra_properties)
-                )
-                compiled.new_matcher().fill_bitmask(bitmask)
+                compiler.compile(Guide.from_wire("json_schema", source, extra_properties))
                 middle = time.perf_counter()
                 peer.compile_json_schema(source)
                 times_s.append((middle - start, time.perf_counter() - middle))

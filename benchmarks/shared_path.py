@@ -135,9 +135,9 @@ def write_models(model: str, repository: Path) -> None:
 
 
 def main(
-    model: str = "smollm2-135m", in_flight: int = 32, rounds: int = 5, seconds: float = 2
+    model: str = "smollm2-135m", in_flight: int = 256, rounds: int = 5, seconds: float = 2
 ) -> None:
-    """Print each case's median rate, and exit with 1 if one misses its ratio."""
+    """Print each case's median rate at saturation, and exit with 1 if one misses its ratio."""
     groups = make_cases()
     cases = [case for baseline, others, _ in groups for case in (baseline, *others)]
     samples: dict[str, list[tuple[float, float]]] = {case.name: [] for case in cases}

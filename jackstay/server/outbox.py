@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import replace
 
+from jackstay.server.metrics import Metrics
 from jackstay.wire import Piece
 
 Send = Callable[[list[Piece], bool], None]
@@ -12,13 +13,18 @@ Send = Callable[[list[Piece], bool], None]
 # A response costs Triton as much as dozens of tokens cost us. After the first, tokens that come
 # faster than this share one.
 _MIN_INTERVAL_S = 0.01
+# With hundreds of streams the interval grows, so that sending never takes the whole loop.
+_MAX_RESPONSES_PER_S = 2500
 # Triton 2.51 notices that an HTTP client has left only when it writes, so no stream stays silent.
 _MAX_SILENCE_S = 5
 
 
 class Outbox:
-    def __init__(self, send: Send, pieces: list[Piece], is_streamed: bool) -> None:
+    def __init__(
+        self, send: Send, pieces: list[Piece], is_streamed: bool, metrics: Metrics
+    ) -> None:
         self._send = send
+        self._metrics = metrics
         self._unfinished = pieces
         self._is_streamed = is_streamed
         self._loop = asyncio.get_running_loop()
@@ -60,4 +66,5 @@ class Outbox:
             # One piece a response: existing clients read only the first element.
             self._send([replace(piece)], piece is ready[-1] and not self._unfinished)
             piece.text_output = piece.reasoning_output = ""
-        self._next_send_time = self._loop.time() + _MIN_INTERVAL_S
+        interval_s = max(_MIN_INTERVAL_S, self._metrics.queue_depth / _MAX_RESPONSES_PER_S)
+        self._next_send_time = self._loop.time() + interval_s

@@ -76,7 +76,7 @@ class Service:
             Piece(text_output=echo or "", sequence_index=index, num_input_tokens=len(plan.prompt))
             for index in range(num_sequences)
         ]
-        outbox = Outbox(send, pieces, bool(request.stream))
+        outbox = Outbox(send, pieces, bool(request.stream), self.metrics)
         runs = [Sequence(self._shared, plan, p, outbox.wake, start_time).run() for p in pieces]
         try:
             await (runs[0] if num_sequences == 1 else _run_together(runs))

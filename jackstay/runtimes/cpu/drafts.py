@@ -30,7 +30,7 @@ class Candidate(NamedTuple):
 class Guess(NamedTuple):
     token: int
     chance: float
-    candidates: list[tuple[int, Evidence]]
+    candidates: list[Candidate]
 
 
 class CopySource:
@@ -105,10 +105,14 @@ class Drafter:
 
     def guess(self, source: CopySource, present: list[int], mask: Mask | None) -> Guess | None:
         copy, habit = source.find(present, mask), self._habits.find(present, mask)
-        agree = 0 if not (copy and habit) else 1 if copy.token == habit.token else 2
-        candidates = [(c.token, (agree, *c.evidence)) for c in (copy, habit) if c]
-        if not candidates:
+        found = [candidate for candidate in (habit, copy) if candidate]
+        if not found:
             return None
+        # Where the two agree, the habit's counts say more about the chance than the copy's length.
+        distinct = found[:1] if found[0].token == found[-1].token else found
+        candidates = [
+            Candidate(c.token, (len(found), len(distinct), *c.evidence)) for c in distinct
+        ]
         chance, token = max((self._estimate(evidence), token) for token, evidence in candidates)
         return Guess(token, chance, candidates)
 

@@ -1,6 +1,7 @@
 """Runs the model: owns the compiled graphs and the KV cache's memory."""
 
 import math
+import mmap
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -109,10 +110,14 @@ class Runner:
         return 16 * short / max(long - short, short / 2)
 
     def warm_up(self, max_rows: int) -> Iterator[None]:
-        """One size per iteration, until steps take so long that generating code does not count."""
+        """Do the work that would else slow the first requests, a little per iteration."""
         for size in sorted({round_up_rows(rows) for rows in range(2, max_rows + 1)}):
             if self.time_step(size, size if size <= 64 else 1) > 0.3:
-                return
+                break  # Beside such steps, generating code does not count.
+            yield
+        # In a virtual machine, a page's first write can cost as much as computing its content.
+        for pages in np.array_split(self._cache.reshape(-1).view(np.uint8)[:: mmap.PAGESIZE], 256):
+            pages |= 0
             yield
 
     def _compute_some_logits(self, hidden: Floats, token_ids: NDArray[np.intp]) -> Floats:

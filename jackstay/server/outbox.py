@@ -11,8 +11,9 @@ Send = Callable[[list[Piece], bool], None]
 """Takes the pieces of one response, and whether it is the last."""
 
 # A response costs Triton as much as dozens of tokens cost us. After the first, tokens that come
-# faster than this share one.
-_MIN_INTERVAL_S = 0.01
+# faster than this share one: a screen's frame for each stream, up to a pause that readers notice.
+_INTERVAL_PER_STREAM_S = 0.016
+_READABLE_INTERVAL_S = 0.08
 # With hundreds of streams the interval grows, so that sending never takes the whole loop.
 _MAX_RESPONSES_PER_S = 2500
 # Triton 2.51 notices that an HTTP client has left only when it writes, so no stream stays silent.
@@ -66,5 +67,7 @@ class Outbox:
             # One piece a response: existing clients read only the first element.
             self._send([replace(piece)], piece is ready[-1] and not self._unfinished)
             piece.text_output = piece.reasoning_output = ""
-        interval_s = max(_MIN_INTERVAL_S, self._metrics.queue_depth / _MAX_RESPONSES_PER_S)
+        num_streams = self._metrics.queue_depth
+        interval_s = min(num_streams * _INTERVAL_PER_STREAM_S, _READABLE_INTERVAL_S)
+        interval_s = max(interval_s, num_streams / _MAX_RESPONSES_PER_S)
         self._next_send_time = self._loop.time() + interval_s

@@ -69,6 +69,38 @@ def test_pytorch_takes_a_sampler_that_honours_bad_words(
         assert " one two" not in asyncio.run(write(runtime, sampling=sampling))
 
 
+def test_pytorch_needs_nothing_beyond_the_stable_api(
+    install_standins, load, tokenizer, write, monkeypatch
+):
+    standins = install_standins(version="1.4.0rc1")
+    from tensorrt_llm import llmapi
+
+    full = llmapi.SamplingParams
+
+    class StableParams:
+        """Takes no `prompt_ignore_length`, and tokenizes `bad` out of sight."""
+
+        def __init__(self, **keywords):
+            assert "prompt_ignore_length" not in keywords
+            self.inner = full(**keywords)
+            self.inner._setup(tokenizer.hf)
+
+    generate = llmapi.LLM.generate_async
+    monkeypatch.setattr(llmapi, "SamplingParams", StableParams)
+    monkeypatch.setattr(
+        llmapi.LLM,
+        "generate_async",
+        lambda llm, prompt, params, **options: generate(llm, prompt, params.inner, **options),
+    )
+    monkeypatch.delattr(llmapi, "TorchLlmArgs")
+    monkeypatch.delattr(llmapi.LLM, "_check_health")
+    sampling = Sampling(presence_penalty=0.1, bad_words=(tuple(tokenizer.encode(" one two")),))
+    with load("pytorch") as runtime:
+        assert " one two" not in asyncio.run(write(runtime, sampling=sampling))
+        runtime.check_health()
+    assert standins.events("llm")[0]["sampler_type"] == "auto"
+
+
 def test_pytorch_with_llguidance_gets_lark(install_standins, load, tokenizer, write):
     standins = install_standins(version="1.4.0rc1")
     with load("pytorch", grammar_engine="llguidance") as runtime:

@@ -27,6 +27,13 @@ class Order:
         """A request has one `end_id`, so the other end tokens are words of one token."""
         return [[token_id] for token_id in self.end_token_ids[1:]]
 
+    def keywords_for(self, settings: type) -> dict[str, float]:
+        """`sampling` for this class. Where it cannot skip the prompt, penalties count that too."""
+        keywords = dict(self.sampling)
+        if not hasattr(settings, "prompt_ignore_length"):
+            keywords.pop("prompt_ignore_length", None)
+        return keywords
+
 
 class Driver(Protocol):
     def run(self, order: Order) -> AsyncGenerator[Update, None]:

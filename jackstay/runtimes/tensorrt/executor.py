@@ -111,7 +111,7 @@ def _to_request(order: Order) -> Any:
         input_token_ids=order.prompt,
         max_tokens=order.max_tokens,
         streaming=order.stream,
-        sampling_config=trtllm.SamplingConfig(beam_width=1, **order.sampling),
+        sampling_config=trtllm.SamplingConfig(**order.keywords_for(trtllm.SamplingConfig)),
         output_config=trtllm.OutputConfig(exclude_input_from_output=True),
         end_id=order.end_id,
         stop_words=order.stop_words or None,

@@ -1,8 +1,10 @@
 """The `pytorch` backend: TensorRT-LLM's `LLM` on the checkpoint, with no engine."""
 
 from collections.abc import AsyncGenerator
+from functools import lru_cache
 from typing import Any
 
+from tensorrt_llm import llmapi
 from tensorrt_llm.llmapi import LLM, GuidedDecodingParams, KvCacheConfig, SamplingParams
 
 from jackstay.errors import ServerError
@@ -33,26 +35,17 @@ def load(deployment: Deployment, tokenizer: Tokenizer) -> TensorRTRuntime:
     }
     if deployment.max_num_tokens:
         arguments["max_num_tokens"] = deployment.max_num_tokens
-    return TensorRTRuntime(LlmDriver(_start_llm(arguments), tokenizer), deployment, tokenizer)
-
-
-def _start_llm(arguments: dict[str, Any]) -> Any:
-    """The default sampler of 1.2 ignores penalties and bad words, so take the C++ one.
-
-    Later releases completed the default sampler, and refuse the other before loading anything.
-    """
-    try:
-        return LLM(**arguments, sampler_type="TRTLLMSampler")
-    except ValueError as error:
-        if "sampler" not in str(error).lower():
-            raise
-    return LLM(**arguments)
+    # The default sampler of 1.2 ignores penalties and bad words. Later ones have no other.
+    if hasattr(llmapi, "TorchLlmArgs") and "sampler_type" in llmapi.TorchLlmArgs.model_fields:
+        arguments["sampler_type"] = "TRTLLMSampler"
+    return TensorRTRuntime(LlmDriver(LLM(**arguments), tokenizer), deployment, tokenizer)
 
 
 class LlmDriver:
     def __init__(self, llm: Any, tokenizer: Tokenizer) -> None:
         self._llm = llm
-        self._tokenizer = tokenizer
+        # Each guided request bans every special token, and a model may have hundreds.
+        self._spell = lru_cache(2048)(lambda *token_ids: tokenizer.hf.decode(list(token_ids)))
 
     async def run(self, order: Order) -> AsyncGenerator[Update, None]:
         params = self._to_params(order)
@@ -84,18 +77,17 @@ class LlmDriver:
 
     def _to_params(self, order: Order) -> Any:
         guide = None if order.grammar is None else GuidedDecodingParams(grammar=order.grammar)
-        phrases = [word for word in order.bad_words if len(word) > 1]
         params = SamplingParams(
             max_tokens=order.max_tokens,
             end_id=order.end_id,
             ignore_eos=order.end_id is None,
             stop_token_ids=list(order.end_token_ids[1:]) or None,
-            bad_token_ids=[word[0] for word in order.bad_words if len(word) == 1] or None,
-            bad=self._tokenizer.hf.batch_decode(phrases) if phrases else None,
+            bad=[self._spell(*word) for word in order.bad_words] or None,
             guided_decoding=guide,
             detokenize=False,
-            **order.sampling,
+            **order.keywords_for(SamplingParams),
         )
-        if phrases:  # `LLM` tokenizes `bad` only for a request that has no `end_id`.
-            params._bad_word_ids = phrases
+        # `LLM` tokenizes `bad` only for a request that has no `end_id`.
+        if order.bad_words and hasattr(params, "_bad_word_ids"):
+            params._bad_word_ids = order.bad_words
         return params

@@ -25,7 +25,8 @@ class TensorRTRuntime:
         self.num_logits = tokenizer.num_logits
         self.grammar_engines: tuple[Engine, ...] = (deployment.gpu.grammar_engine,)
         self._driver = driver
-        self._watchdog = Watchdog(driver, deployment.gpu.stall_timeout_s)
+        probe = Order(prompt=[0], max_tokens=1, end_token_ids=tokenizer.end_token_ids)
+        self._watchdog = Watchdog(driver, probe, deployment.gpu.stall_timeout_s)
         self._end_token_ids = tokenizer.end_token_ids
         self._special_words = _find_special_words(deployment, tokenizer)
 

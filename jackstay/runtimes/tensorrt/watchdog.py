@@ -14,14 +14,13 @@ MAX_FAILED_PROBES = 3
 """One may be innocent: an error in any request of a batch fails them all."""
 SLOWEST_STEP_S = 0.2
 
-_PROBE = Order(prompt=[0], max_tokens=1)
-
 
 class Watchdog:
-    """Runs orders on a driver, and asks it for one token whenever it has been silent."""
+    """Runs orders on a driver, and gives it the order `probe` whenever it has been silent."""
 
-    def __init__(self, driver: Driver, stall_timeout_s: float) -> None:
+    def __init__(self, driver: Driver, probe: Order, stall_timeout_s: float) -> None:
         self._driver = driver
+        self._probe = probe
         self._stall_timeout_s = stall_timeout_s
         self._last_heard = time.monotonic()
         self._silent_lengths: list[int] = []
@@ -73,7 +72,7 @@ class Watchdog:
             await asyncio.sleep(PROBE_INTERVAL_S)
             try:
                 if time.monotonic() - self._last_heard >= PROBE_INTERVAL_S:
-                    async for _ in self.run(_PROBE):
+                    async for _ in self.run(self._probe):
                         pass
                 num_failures = 0
             except ServerError as error:

@@ -1,4 +1,4 @@
-from .llm import LLM, RequestError, RequestOutput
+from .llm import LLM, RequestError, RequestOutput, TorchLlmArgs
 from .params import GuidedDecodingParams, KvCacheConfig, QuantAlgo, QuantConfig, SamplingParams
 
 __all__ = [
@@ -10,4 +10,5 @@ __all__ = [
     "RequestError",
     "RequestOutput",
     "SamplingParams",
+    "TorchLlmArgs",
 ]

@@ -22,6 +22,12 @@ ARGUMENTS = {
 }
 
 
+class TorchLlmArgs:
+    model_fields = ARGUMENTS.keys() - (
+        {"sampler_type"} if machine.read("version") >= "1.4" else set()
+    )
+
+
 class RequestError(RuntimeError):
     pass
 
@@ -85,13 +91,11 @@ class LLM:
         from .._batcher import Batcher
         from .._grammars import Grammars
 
-        for name in kwargs.keys() - ARGUMENTS.keys():
+        for name in kwargs.keys() - TorchLlmArgs.model_fields:
             raise ValueError(f"LLM got invalid argument: {name}")
         self._args = args = ARGUMENTS | kwargs
         if None in (args["max_batch_size"], args["max_num_tokens"]):
             raise ValueError("max_batch_size and max_num_tokens must be numbers")
-        if args["sampler_type"] == "TRTLLMSampler" and machine.read("version") >= "1.4":
-            raise ValueError("Arguments not supported by the PyTorch backend: ['sampler_type']")
         if tensor_parallel_size * args["pipeline_parallel_size"] > machine.read("num_gpus"):
             raise RuntimeError("CUDA error: invalid device ordinal")
         machine.record("llm", tensor_parallel_size=tensor_parallel_size, dtype=dtype, **args)

@@ -44,7 +44,6 @@ class SamplingParams:
     stop_token_ids: list | None = None
     include_stop_str_in_output: bool = False
     bad: str | list | None = None
-    bad_token_ids: list | None = None
     _bad_word_ids: list | None = field(default=None, init=False)
     top_k: int | None = None
     top_p: float | None = None
@@ -74,5 +73,4 @@ class SamplingParams:
     def _get_bad_words(self):
         if self.bad is not None and self._bad_word_ids is None:
             raise RuntimeError("SamplingParams.bad is not processed by tokenizer")
-        single = [[token] for token in self.bad_token_ids or []]
-        return single if self.bad is None else single + self._bad_word_ids
+        return self._bad_word_ids or []

@@ -1,20 +1,21 @@
 # Each target sets up what it needs. All take BACKEND=cpp|python|pytorch|cpu and PYTHON=path;
 # demo, serve and engine take MODEL= and further flags in ARGS=.
-VENV = .venv
+quote = '$(subst ','\'',$(1))'
+# `value` keeps a dollar sign in a path from being expanded.
+model = $(call quote,$(or $(value MODEL),$(1)))
+
+PYTHON_FLAG = $(if $(PYTHON),--python $(call quote,$(PYTHON)))
+VENV := $(shell python3 scripts/setup_venv.py --choose $(PYTHON_FLAG))
 OUTPUT = model_repository
 BIN = $(VENV)/bin
 FLAGS = $(if $(BACKEND),--backend $(call quote,$(BACKEND))) $(ARGS)
 CPU = $(filter cpu,$(BACKEND))
-SETUP = python3 scripts/setup_venv.py $(VENV) $(if $(CPU),--cpu) \
-	$(if $(PYTHON),--python $(call quote,$(PYTHON)))
+SETUP = python3 scripts/setup_venv.py $(VENV) $(if $(CPU),--cpu) $(PYTHON_FLAG)
 INSTALLED = $(VENV)/.installed$(if $(CPU),-cpu)
 
 # The tests run make too, and must not inherit this call's variables.
 MAKEOVERRIDES =
 unexport ARGS BACKEND MODEL OUTPUT PYTHON VENV
-
-quote = '$(subst ','\'',$(1))'
-model = $(call quote,$(patsubst ~/%,$(HOME)/%,$(or $(MODEL),$(1))))
 
 .PHONY: setup demo serve engine test lint docs
 
@@ -27,7 +28,7 @@ serve: setup
 	exec $(BIN)/jackstay serve $(call model,smollm2-360m) $(FLAGS)
 
 engine: setup
-	$(BIN)/jackstay repo $(call model,tinyllama) --output $(call quote,$(OUTPUT)) $(FLAGS)
+	$(BIN)/jackstay repo $(call model,tinyllama) --output $(call quote,$(value OUTPUT)) $(FLAGS)
 
 test: lint
 	$(BIN)/python -m pytest $(ARGS)

@@ -7,8 +7,13 @@ Example: convert_checkpoint.py --model_dir tinyllama --output_dir checkpoint --d
 import argparse
 import os
 import sys
+from importlib.util import find_spec
 from pathlib import Path
+from runpy import run_path
 from typing import get_args
+
+if not find_spec("jackstay"):
+    run_path(f"{Path(__file__).resolve().parents[1]}/scripts/setup_venv.py")["enter_venv"]()
 
 from jackstay.build.backends import require_tensorrt_llm
 from jackstay.build.convert import Conversion, convert_checkpoint

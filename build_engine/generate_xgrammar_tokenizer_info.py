@@ -6,7 +6,12 @@ Example: generate_xgrammar_tokenizer_info.py --model_dir tinyllama --output_dir 
 
 import argparse
 import sys
+from importlib.util import find_spec
 from pathlib import Path
+from runpy import run_path
+
+if not find_spec("jackstay"):
+    run_path(f"{Path(__file__).resolve().parents[1]}/scripts/setup_venv.py")["enter_venv"]()
 
 from jackstay.build.sources import fetch_tokenizer
 from jackstay.build.tokenizer_info import describe_for_ensemble, write_tokenizer_info

@@ -10,7 +10,13 @@ import asyncio
 import json
 import os
 import sys
+from importlib.util import find_spec
+from pathlib import Path
+from runpy import run_path
 from typing import Any
+
+if not find_spec("jackstay"):
+    run_path(f"{Path(__file__).resolve().parents[1]}/scripts/setup_venv.py")["enter_venv"]()
 
 from jackstay.client.requests import checked_request
 from jackstay.client.transports import Endpoint, Transport

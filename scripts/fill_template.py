@@ -6,7 +6,12 @@ Example: fill_template.py -i repo/ensemble/config.pbtxt triton_max_batch_size:64
 
 import argparse
 import sys
+from importlib.util import find_spec
 from pathlib import Path
+from runpy import run_path
+
+if not find_spec("jackstay"):
+    run_path(f"{Path(__file__).resolve().parents[1]}/scripts/setup_venv.py")["enter_venv"]()
 
 from jackstay.errors import SetupError
 from jackstay.repository.placeholders import fill_file, parse_substitutions

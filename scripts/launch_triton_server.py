@@ -10,8 +10,13 @@ import sys
 from contextlib import redirect_stderr
 from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
+from runpy import run_path
 from typing import TextIO
+
+if not find_spec("jackstay"):
+    run_path(f"{Path(__file__).resolve().parents[1]}/scripts/setup_venv.py")["enter_venv"]()
 
 from platformdirs import user_log_path
 from pydantic import ValidationError

@@ -34,6 +34,22 @@ def ask(python: str | Path, code: str) -> str | None:
         return None
 
 
+def choose_venv(base: str) -> str:
+    """A checkout that is mounted into a container may hold a `.venv` from the other side."""
+    needs = HAS_TENSORRT_LLM if ask(base, HAS_TENSORRT_LLM) is not None else ""
+    if (ROOT / ".venv/pyvenv.cfg").exists() and ask(ROOT / ".venv/bin/python", needs) is None:
+        return ".venv-trtllm" if needs else ".venv-cpu"
+    return ".venv"
+
+
+def enter_venv() -> None:
+    """Run the current script again on the Python that `make` has set up."""
+    venv = ROOT / choose_venv(sys.executable)
+    if Path(sys.prefix) == venv or not (python := venv / "bin/python").exists():
+        sys.exit(f"error: jackstay is not installed. Run `make setup` in {ROOT}.")
+    os.execv(python, [python, *sys.argv])
+
+
 def find_cpu_python(chosen: str | None) -> str:
     managed = [
         *Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv")).glob("versions/3.1[12]*"),
@@ -70,13 +86,17 @@ def install_with_cpu_torch(python: Path, project: list[str]) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("venv", type=Path)
+    parser.add_argument("venv", type=Path, nargs="?", default=".venv")
+    parser.add_argument("--choose", action="store_true", help="only print the folder to use")
     parser.add_argument("--python", help="default: the first that fits")
     parser.add_argument(
         "--cpu", action="store_true", help="the cpu extra, also beside TensorRT-LLM"
     )
     parser.add_argument("--dev", action="store_true", help="add the test tools")
     flags = parser.parse_args()
+    if flags.choose:
+        print(choose_venv(flags.python or "python3"))
+        return
     if sys.platform != "linux":
         sys.exit("error: Triton runs only on Linux. For the client alone: `pip install .`")
 

@@ -26,31 +26,38 @@ def require_tensorrt_llm(backend: Backend, checkpoint: Checkpoint) -> str:
     """The installed version, if it can run this model on this backend."""
     version = machine.tensorrt_llm_version()
     if version is None:
-        task = "The pytorch backend" if backend == "pytorch" else "Building an engine"
-        raise _not_installed(f"{task} needs TensorRT-LLM, which is not installed.")
+        raise not_installed(f"The {backend} backend needs TensorRT-LLM, which is not installed.")
     if backend == "pytorch":
-        if machine.release(version) < (1, 2):
-            raise SetupError(
-                f"The pytorch backend needs TensorRT-LLM 1.2 or later, and {version} is installed. "
-                f"Use {machine.CONTAINER}, or --backend cpp."
-            )
+        check_pytorch_release(version)
     elif obstacle := _engine_obstacle(checkpoint, version):
         raise SetupError(f"No engine can be built: {obstacle}. Use --backend pytorch.")
     return version
+
+
+def check_pytorch_release(version: str) -> None:
+    if machine.release(version) < (1, 2):
+        raise SetupError(
+            f"The pytorch backend needs TensorRT-LLM 1.2 or later, and {version} is installed. "
+            f"Use {machine.CONTAINER}."
+        )
+
+
+def is_cpu_engine(engine_dir: Path) -> bool:
+    return (engine_dir.expanduser() / DESCRIPTION_FILE).is_file()
 
 
 def _first_fit(checkpoint: Checkpoint) -> tuple[Backend, str]:
     if not (gpus := machine.visible_gpus()):
         return "cpu", "no NVIDIA GPU is visible"
     if (version := machine.tensorrt_llm_version()) is None:
-        raise _not_installed(f"This machine has a GPU ({gpus[0].name}) but no TensorRT-LLM.")
+        raise not_installed(f"This machine has a GPU ({gpus[0].name}) but no TensorRT-LLM.")
     if obstacle := _engine_obstacle(checkpoint, version):
         return "pytorch", obstacle
     return _engine_runner(f"TensorRT-LLM {version} can build an engine")
 
 
 def _for_engine(engine_dir: Path) -> tuple[Backend, str]:
-    if (engine_dir / DESCRIPTION_FILE).is_file():
+    if is_cpu_engine(engine_dir):
         return "cpu", "--engine-dir holds a CPU engine"
     return _engine_runner("--engine-dir was given")
 
@@ -79,7 +86,7 @@ def _engine_obstacle(checkpoint: Checkpoint, version: str) -> str | None:
     return None
 
 
-def _not_installed(problem: str) -> SetupError:
+def not_installed(problem: str) -> SetupError:
     return SetupError(
         f"{problem} Run jackstay in NVIDIA's container:\n  {machine.container_command()}\n"
         "or pass --backend cpu."

@@ -99,6 +99,16 @@ class Checkpoint:
         has_sidecar = (self.folder / "hf_quant_config.json").exists()
         return has_sidecar or bool(self.text_config.get("quantization_config"))
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether a converter finds the same in `folder` as in the view of `link_into`."""
+        others = set(list_files(self.folder)) - {*self.weight_files}
+        configs = (name for name in self.metadata_files if name.endswith("config.json"))
+        return not (
+            any(name.endswith((".safetensors", ".bin", ".pth", ".pt")) for name in others)
+            or any("auto_map" in read_json(self.folder / name) for name in configs)
+        )
+
     def link_into(self, folder: Path) -> None:
         """Make a view that holds just the files of `revision`.
 

@@ -22,6 +22,8 @@ from jackstay.build.options import Dtype, Quantization
 from jackstay.errors import SetupError
 
 _ALGORITHMS = {"int8": "W8A16", "int4": "W4A16", "fp8": "FP8", "awq": "W4A16_AWQ"}
+# TensorRT-LLM tells these families by the path of their folder.
+_TELLING_WORDS = re.compile("llava|vila|exaone", re.IGNORECASE)
 
 
 @Parameter(name="*")
@@ -119,9 +121,13 @@ def _find_converter(checkpoint: Checkpoint, source: str) -> Any:
 
 @contextmanager
 def _staged(checkpoint: Checkpoint) -> Iterator[str]:
-    """TensorRT-LLM takes a path that contains "vila", "llava" or "exaone" for such a model."""
+    """The model's folder, or a view of it where TensorRT-LLM would misread the original."""
+    model_type = checkpoint.config.get("model_type") or "model"
+    if checkpoint.is_plain and not _TELLING_WORDS.search(f"{checkpoint.folder} {model_type}"):
+        yield str(checkpoint.folder)
+        return
     with TemporaryDirectory(prefix="jackstay-", dir="/tmp") as parent:
-        folder = Path(parent, re.sub(r"\W", "_", checkpoint.config.get("model_type") or "model"))
+        folder = Path(parent, re.sub(r"\W", "_", model_type))
         checkpoint.link_into(folder)
         yield str(folder)
 

@@ -6,6 +6,7 @@ from importlib import metadata
 from pathlib import Path, PurePosixPath
 
 from jackstay.build import machine
+from jackstay.build.backends import is_cpu_engine
 from jackstay.build.engine_config import EngineConfig
 from jackstay.build.options import Backend, to_flags
 from jackstay.build.progress import report
@@ -100,7 +101,7 @@ def _choose_backend(settings: ModelSettings, export: ExportOptions) -> Backend |
         report("Backend: pytorch, because the model spans nodes")
         return "pytorch"
     if settings.engine_dir:
-        is_for_gpus = not (settings.engine_dir.expanduser() / "engine.json").is_file()
+        is_for_gpus = not is_cpu_engine(settings.engine_dir)
     else:
         is_for_gpus = settings.world_size > 1 or bool(machine.visible_gpus())
     if is_for_gpus:

@@ -11,6 +11,7 @@ from importlib.util import find_spec
 from typing import NamedTuple
 
 from jackstay.build import machine
+from jackstay.build.backends import check_pytorch_release, not_installed
 from jackstay.build.cache import Manifest
 from jackstay.build.memory import check_memory, format_size
 from jackstay.errors import SetupError
@@ -35,7 +36,6 @@ _CONTAINER_TAGS = {
 }
 _SERVER_PACKAGES = ("fastapi", "llguidance", "transformers", "uvicorn", "xgrammar")
 _MULTI_GPU_SHARED_MEMORY_MIB = 512
-_USE_CONTAINER = f"Run in NVIDIA's container:\n  {machine.container_command()}"
 
 
 class Finding(NamedTuple):
@@ -75,7 +75,9 @@ def require(needs: Needs, program: str | None = None) -> None:
 
 def _check_triton(needs: Needs, triton: Triton) -> str:
     triton.check_python()
-    wanted = needs.triton_backends | ({"tensorrtllm"} if needs.backend == "cpp" else set())
+    if not triton.backends:
+        return f"{triton.program}, which finds its backends itself"
+    wanted = needs.triton_backends or ({"tensorrtllm"} if needs.backend == "cpp" else set())
     if missing := sorted(name for name in wanted if not triton.has_backend(name)):
         other = ", or use --backend python" if missing == ["tensorrtllm"] else ""
         raise SetupError(
@@ -118,12 +120,12 @@ def _check_tensorrt_llm(needs: Needs) -> str | None:
     if not needs.uses_gpu:
         return None
     if not (version := machine.tensorrt_llm_version()):
-        if needs.backend == "cpp":
+        if needs.backend == "cpp" and needs.engine_dir:
             return "no Python package, so the engine's version is not compared"
-        raise SetupError(f"The {needs.backend} backend needs TensorRT-LLM. {_USE_CONTAINER}")
-    if needs.backend == "pytorch" and machine.release(version) < (1, 2):
-        raise SetupError(f"The pytorch backend needs TensorRT-LLM 1.2 or later. {_USE_CONTAINER}")
-    if needs.backend != "pytorch" and not machine.has_engines(version):
+        raise not_installed("The GPU backends need TensorRT-LLM, which is not installed.")
+    if needs.backend == "pytorch":
+        check_pytorch_release(version)
+    elif not machine.has_engines(version):
         raise SetupError(
             f"Engines are gone from TensorRT-LLM {version}. Use --backend pytorch, "
             f"or {_container_of(needs.engine.version if needs.engine else '1.2.1')}."
@@ -204,7 +206,9 @@ def _check_ranks(needs: Needs) -> str | None:
         return None
     for program in ("mpirun", *["trtllm-llmapi-launch"] * (needs.num_nodes > 1)):
         if not shutil.which(program):
-            raise SetupError(f"{world_size} ranks need {program} on PATH. {_USE_CONTAINER}")
+            raise SetupError(
+                f"{world_size} ranks need {program} on PATH, as in {machine.CONTAINER}."
+            )
     return f"{world_size}, started by mpirun"
 
 
@@ -212,12 +216,15 @@ def check_gpus(needs: Needs) -> str | None:
     if not needs.uses_gpu:
         return None
     num_needed = needs.world_size // needs.num_nodes or 1
-    if len(gpus := machine.visible_gpus()) < num_needed:
-        fix = "lower --tensor-parallel or --pipeline-parallel" if gpus else "use --backend cpu"
+    if (num_visible := machine.count_gpus()) is not None and num_visible < num_needed:
+        fix = "lower --tensor-parallel or --pipeline-parallel"
         raise SetupError(
-            f"The model needs {num_needed} GPU(s) on this machine, with {len(gpus)} visible. "
-            f"Check CUDA_VISIBLE_DEVICES and Docker's --gpus, or {fix}."
+            f"The model needs {num_needed} GPU(s) on this machine, with {num_visible} visible. "
+            "Check CUDA_VISIBLE_DEVICES and Docker's --gpus, "
+            f"or {fix if num_visible else 'use --backend cpu'}."
         )
+    if not (gpus := machine.visible_gpus()):
+        return "not examined, as there is no nvidia-smi"
     manifest = Manifest.read(needs.engine_dir) if needs.engine_dir else None
     for gpu in gpus[:num_needed]:
         if manifest and manifest.recipe.gpu not in (None, gpu.name):

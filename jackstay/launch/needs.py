@@ -37,7 +37,7 @@ class Needs:
             engine_dir = deployment.engine_dir if backend != "cpu" else None
             reuses_kv_cache = deployment.prefix_cache
         if config := repository.engine_config:
-            backend = "cpp" if config.backend == "tensorrtllm" else "python"
+            backend = backend or ("cpp" if config.backend == "tensorrtllm" else "python")
             engine_dir = Path(parameter(config, "gpt_model_path"))
             max_batch_size = config.max_batch_size
             reuses_kv_cache = parameter(config, "enable_kv_cache_reuse").lower() in ("true", "1")

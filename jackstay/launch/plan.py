@@ -15,7 +15,14 @@ from jackstay.repository.settings import Deployment
 SHARED_MEMORY_MIB = 16
 """What each of our two Python models takes at first. It grows with the requests in flight."""
 
-_STAY_LOCAL = {"HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "1", "TRTLLM_NO_USAGE_STATS": "1"}
+_STAY_LOCAL = {
+    "HF_HUB_OFFLINE": "1",
+    "DO_NOT_TRACK": "1",
+    "TRTLLM_NO_USAGE_STATS": "1",
+    # The only peer of our processes is Triton on this machine, whatever address that listens on.
+    "no_proxy": "*",
+    "no_grpc_proxy": "*",
+}
 # On a CPU every core belongs to the model; other libraries' pools would only spin beside it.
 _NO_THREAD_POOLS = {
     "OMP_NUM_THREADS": "1",
@@ -23,6 +30,8 @@ _NO_THREAD_POOLS = {
     "MKL_NUM_THREADS": "1",
     "TOKENIZERS_PARALLELISM": "false",
 }
+# Open MPI would bind each rank to one core, and rank 0 is many threads and processes.
+_NO_CORE_BINDING = {"OMPI_MCA_hwloc_base_binding_policy": "none"}
 
 
 def uses_mpirun(backend: str | None, world_size: int, num_nodes: int) -> bool:
@@ -57,7 +66,7 @@ class Plan:
     def url(self, scheme: str, port: int) -> str:
         return local_url(scheme, self.options.host, port)
 
-    def triton_command(self, name: str, backend_dir: Path, api_key: str | None) -> list[str]:
+    def triton_command(self, name: str, backend_dir: Path | None, api_key: str | None) -> list[str]:
         """`name` is unique to this server; its shared memory regions start with it."""
         leader = [
             *self._rank_command(0, name, backend_dir),
@@ -68,8 +77,7 @@ class Plan:
         if not self.uses_mpirun:
             return leader
         wrapper = ["trtllm-llmapi-launch"] if self.backend == "pytorch" else []
-        # Open MPI would bind each rank to one core, and rank 0 is many threads and processes.
-        command = ["mpirun", "--allow-run-as-root", "--bind-to", "none", *self.mpirun_flags]
+        command = ["mpirun", "--allow-run-as-root", *self.mpirun_flags]
         command += [*self._node_flags(), "-n", "1", *wrapper, *leader]
         for rank in range(1, self.world_size):
             worker = [*self._rank_command(rank, name, backend_dir), *self._worker_flags()]
@@ -83,6 +91,8 @@ class Plan:
             env["JACKSTAY_API_KEY_FILE"] = str(Path(key_file).absolute())
         if self.backend == "cpu":
             env = _NO_THREAD_POOLS | env
+        if self.uses_mpirun:
+            env = _NO_CORE_BINDING | env
         return env | _STAY_LOCAL if self.deployment else env
 
     def openai_command(self, name: str) -> list[str]:
@@ -98,21 +108,21 @@ class Plan:
         ]
 
     def openai_environment(self) -> dict[str, str]:
-        # Its only peer is Triton on this machine, whatever address that listens on.
-        return _NO_THREAD_POOLS | python_environment() | {"no_proxy": "*", "no_grpc_proxy": "*"}
+        return _NO_THREAD_POOLS | python_environment() | _STAY_LOCAL
 
-    def _rank_command(self, rank: int, name: str, backend_dir: Path) -> list[str]:
+    def _rank_command(self, rank: int, name: str, backend_dir: Path | None) -> list[str]:
         command = [
             str(self.triton.program),
             f"--id={name}",
             f"--model-repository={self.repository}",
-            f"--backend-directory={backend_dir}",
             "--disable-auto-complete-config",
             f"--log-info={str(self.options.verbose).lower()}",
             # Past this Triton hangs on its way out, so the supervisor's limit has to come first.
             f"--exit-timeout-secs={math.ceil(self.options.drain_timeout_s) + 10}",
             f"--backend-config=python,shm-region-prefix-name={name}_{rank}_",
         ]
+        if backend_dir:
+            command.append(f"--backend-directory={backend_dir}")
         if self.deployment:
             num_bytes = SHARED_MEMORY_MIB << 20
             command.append(f"--backend-config=python,shm-default-byte-size={num_bytes}")

@@ -48,6 +48,7 @@ class Triton:
 
     @property
     def backends(self) -> dict[str, Path]:
+        """Empty for a wrapper script, behind which we cannot see."""
         own = self.home / "backends"
         extra = filter(None, os.environ.get("JACKSTAY_BACKEND_DIR", "").split(os.pathsep))
         folders = [own if own.is_dir() else _SYSTEM_HOME / "backends", *map(Path, extra)]
@@ -68,6 +69,8 @@ class Triton:
 
     def check_python(self) -> None:
         """Refuse a Triton whose Python backend cannot load this interpreter's packages."""
+        if not self.backends:
+            return
         if not self.has_backend("python") or not self.stub.is_file():
             raise SetupError(f"{self.program} has no Python backend for Python {_PYTHON_VERSION}.")
         linked = re.search(rb"libpython(3\.\d+)\.so", self.stub.read_bytes())
@@ -83,12 +86,12 @@ class Triton:
                 f"lib{library}, or use a Python that was built with --enable-shared."
             )
 
-    def link_backends(self, folder: Path) -> Path:
+    def link_backends(self, folder: Path) -> Path | None:
         """Triton reads backends from one folder. If they lie in several, gather them in this."""
         backends = self.backends
         parents = {source.parent for source in backends.values()}
-        if len(parents) == 1 and not self.is_from_wheel:
-            return parents.pop()
+        if len(parents) <= 1 and not self.is_from_wheel:
+            return next(iter(parents), None)
         folder.mkdir()
         for name, source in backends.items():
             if name == "python" and self.is_from_wheel:

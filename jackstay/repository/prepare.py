@@ -5,7 +5,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from jackstay.build.backends import choose_backend
+from jackstay.build.backends import choose_backend, is_cpu_engine
 from jackstay.build.checkpoint import Checkpoint
 from jackstay.build.engine_config import EngineConfig
 from jackstay.build.openvino_engine import DESCRIPTION_FILE, read_engine
@@ -80,7 +80,7 @@ def _adopt(
     refuse_options(settings, fixed, "the engine in --engine-dir is already built")
     if backend == "cpu":
         refuse_options(settings, ["tensor_parallel", "pipeline_parallel"], "it is for GPU backends")
-        if not (engine_dir / DESCRIPTION_FILE).is_file():
+        if not is_cpu_engine(engine_dir):
             raise SetupError(f"{engine_dir} holds no CPU engine: {DESCRIPTION_FILE} is missing.")
         _check_vocabulary(len(read_engine(engine_dir)[1]["embeddings"]), checkpoint)
         return Build(backend, checkpoint, engine_dir)

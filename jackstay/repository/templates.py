@@ -46,7 +46,8 @@ def _to_literal(value: Any) -> str:
         case int() | float():
             return str(value)
         case str() | Path():
-            return f'"{escape(str(value))}"'
+            # In octal, a dollar sign cannot pass for the start of a placeholder.
+            return '"{}"'.format(escape(str(value)).replace("$", r"\044"))
         case list() | tuple():
             return f"[{', '.join(map(_to_literal, value))}]"
     raise UndefinedError(f"{value!r} cannot be written")

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import sys
 from pathlib import Path
 
 import pytest
@@ -131,7 +132,7 @@ def test_a_failed_build_leaves_no_engine_and_no_repository(
 
 def test_a_model_that_cannot_fit_is_refused_with_a_length_that_can(jackstay, llama, gpu_machine):
     standins = gpu_machine()
-    smi = "echo 'GPU-1, NVIDIA L4, 23034, 22000, 8.9'"
+    smi = "echo 'GPU-1, NVIDIA L4, 23034, 8.9'"
     (standins.bin / "nvidia-smi").write_text(f"#!/bin/sh\n{smi}\n")
     edit_json(llama / "config.json", **LLAMA_8B)
     error = jackstay("build", llama, "--backend", "cpp").error
@@ -162,7 +163,7 @@ def test_the_estimate_agrees_with_a_known_model(llama):
     ],
 )
 def test_what_the_gpu_lacks_is_refused(jackstay, llama, gpu_machine, capability, options, message):
-    smi = f"echo 'GPU-1, A GPU, [N/A], [N/A], {capability}'"
+    smi = f"echo 'GPU-1, A GPU, [N/A], {capability}'"
     (gpu_machine(version=None).bin / "nvidia-smi").write_text(f"#!/bin/sh\n{smi}\n")
     command = ["build", llama, "--backend", "cpp", "--dry-run", *options.split()]
     assert message in jackstay(*command).error
@@ -173,6 +174,31 @@ def test_cuda_visible_devices(gpu_machine, monkeypatch, chosen, count):
     gpu_machine()
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", chosen)
     assert len(machine.visible_gpus()) == count
+
+
+def test_a_driver_that_refuses_the_query_still_shows_its_gpus(gpu_machine):
+    listing = "echo 'GPU 0: Tesla T4 (UUID: GPU-a)'; echo '  MIG 1g.5gb Device 0: (UUID: MIG-b)'"
+    (gpu_machine().bin / "nvidia-smi").write_text(
+        f'#!/bin/sh\n[ "$1" = -L ] || exit 2\n{listing}\n'
+    )
+    assert machine.visible_gpus() == [machine.Gpu("GPU-a", "Tesla T4")]
+
+
+def test_a_model_repository_is_no_tensorrt_llm(tmp_path, monkeypatch):
+    (tmp_path / "tensorrt_llm").mkdir()
+    monkeypatch.setattr(sys, "path", [str(tmp_path)])
+    assert machine.tensorrt_llm_version() is None
+
+
+@pytest.mark.parametrize("extra", [None, "consolidated.safetensors"])
+def test_the_converter_gets_the_folder_itself_unless_it_would_misread_it(
+    jackstay, llama, gpu_machine, extra
+):
+    standins = gpu_machine()
+    if extra:
+        (llama / extra).touch()
+    assert jackstay("build", llama, "--backend", "cpp").error is None
+    assert (standins.events("convert")[0]["model"] == str(llama)) == (extra is None)
 
 
 def test_the_converter_sees_no_code_and_no_stray_weights(llama):

@@ -39,7 +39,12 @@ def launch(pupil, cache_env, tmp_path_factory, start_server):
         return server
 
     with ExitStack() as servers:
-        yield lambda name: running.get(name) or running.setdefault(name, start(name))
+
+        def launch(name):
+            return running.get(name) or running.setdefault(name, start(name))
+
+        launch.forget = running.pop
+        yield launch
 
 
 @pytest.fixture(params=["cpp-1", "python-2", "pytorch-2"])

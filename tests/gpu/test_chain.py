@@ -61,6 +61,7 @@ def test_two_ranks_are_launched_with_one_listening(launch, chain, worker_model):
     assert "--world_size 2" in server.launch_line
     (mpirun,) = server.standins.events("mpirun")
     leader, worker = mpirun["ranks"]
+    assert mpirun["settings"]["OMPI_MCA_hwloc_base_binding_policy"] == "none"
     assert "--model-control-mode=explicit" not in leader
     assert [flag for flag in worker if flag.startswith("--load-model")] == [
         f"--load-model={worker_model}"
@@ -84,8 +85,8 @@ def test_pytorch_spreads_over_gpus_by_itself(launch):
 
 
 def test_a_gpu_that_fails_ends_the_server(launch):
-    """This is the last use of that server."""
     server = launch("cpp-2")
+    launch.forget("cpp-2")
     server.standins.set_fault("error")
     while server.is_up() or "illegal memory access" not in server.log_file.read_text():
         time.sleep(0.1)

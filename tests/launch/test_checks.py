@@ -75,6 +75,8 @@ def test_a_gpu_without_tensorrt_llm_gets_the_container_command(gpu_machine, jack
     result = jackstay("doctor")
     assert result.error
     assert re.search(r"docker run .*tritonserver:26.07-trtllm-python-py3", result.out)
+    assert "--backend cpu" in result.out
+    assert "FAIL  TensorRT-LLM" in jackstay("doctor", "--backend", "cpp").out
 
 
 def test_an_engine_of_another_version_names_its_container(
@@ -120,6 +122,31 @@ def test_more_ranks_than_visible_gpus(
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
     engine = make_engine(tp_size=2) if backend == "cpp" else None
     refused(make_repository(backend, engine, tensor_parallel=2), r"2 GPU\(s\).*1 visible")
+
+
+def test_without_nvidia_smi_a_working_tensorrt_llm_shows_that_there_is_a_gpu(
+    gpu_machine, make_repository, refused, jackstay, monkeypatch
+):
+    standins = gpu_machine()
+    (standins.bin / "nvidia-smi").unlink()
+    monkeypatch.setenv("PATH", str(standins.bin))
+    repository = make_repository("pytorch", tensor_parallel=2)
+    assert not jackstay("doctor", "--model-repo", repository).error
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
+    refused(repository, r"2 GPU\(s\).*1 visible")
+    (standins.folder / "machine.json").unlink()  # The import fails, as it does without a driver.
+    refused(repository, r"0 visible.*--gpus")
+
+
+def test_a_wrapper_around_triton_is_left_to_find_the_backends(
+    make_repository, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("jackstay.launch.triton._SYSTEM_HOME", tmp_path)
+    (wrapper := tmp_path / "profiled-triton").touch(0o755)
+    plan = plan_launch(make_repository("cpu"), ServerOptions(**FREE_PORTS), program=str(wrapper))
+    command = plan.triton_command("name", plan.triton.link_backends(tmp_path / "links"), None)
+    assert command[0] == str(wrapper)
+    assert "--backend-directory" not in " ".join(command)
 
 
 def test_serve_counts_the_gpus_before_it_builds(gpu_machine):

@@ -52,6 +52,10 @@ TEXT_INPUTS = {
     ("BOOL", (1,)): "stream exclude_input_in_output return_num_input_tokens "
     "return_num_output_tokens",
 }
+TEXT_OUTPUTS = {
+    ("STRING", (-1,)): "text_output",
+    ("INT32", (1,)): "sequence_index num_input_tokens num_output_tokens",
+}
 
 
 def by_name(table):
@@ -94,7 +98,7 @@ def test_the_tensors_are_nvidias(repo, make_engine):
         assert tensor.optional == (tensor.name not in ("input_lengths", "request_output_len"))
     for name in ("ensemble", "tensorrt_llm_bls"):
         assert by_name(TEXT_INPUTS).items() <= declared(configs[name].input).items()
-        assert declared(configs[name].output)["text_output"] == ("STRING", (-1,))
+        assert by_name(TEXT_OUTPUTS).items() <= declared(configs[name].output).items()
     assert config.backend == "tensorrtllm"
     assert all(config.model_transaction_policy.decoupled for config in configs.values())
 
@@ -119,6 +123,7 @@ def test_guides_are_on_and_the_engine_stays_in_place(repo, make_engine, llama, m
         "enable_chunked_context": "true",
         "kv_cache_free_gpu_mem_fraction": "0.5",
     }
+    assert "$" not in (info.parents[1] / "config.pbtxt").read_text()
     assert result.deployment.world_size == 2
     assert "--world_size 2" in result.out
 
@@ -184,7 +189,7 @@ def test_mixed_up_folders_are_told_apart(jackstay, repo, make_engine, llama, tmp
 
 def test_a_kv_cache_too_small_for_one_sequence_is_refused(repo, make_engine, llama):
     edit_json(llama / "config.json", num_hidden_layers=8192)  # 1 GiB a sequence
-    gpu, engine = Gpu("GPU-1", "A GPU", 16384, 16384, (8, 0)), make_engine()
+    gpu, engine = Gpu("GPU-1", "A GPU", 16384), make_engine()
     check_memory(repo(engine, "--kv-cache-fraction", 0.07).deployment, gpu)
     with pytest.raises(SetupError, match=r"Try --kv-cache-fraction 0\.9, or --max-seq-len 512"):
         check_memory(repo(engine, "--kv-cache-fraction", 0.05).deployment, gpu)

@@ -19,7 +19,6 @@ def parse(words):
     parser = argparse.ArgumentParser("mpirun", allow_abbrev=False)
     parser.add_argument("--allow-run-as-root", action="store_true")
     parser.add_argument("--oversubscribe", action="store_true")
-    parser.add_argument("--bind-to", choices=["none", "core", "socket", "numa"])
     parser.add_argument("--host")
     parser.add_argument("--mca", nargs=2, action="append")
     if not parser.parse_args(options).allow_run_as_root and os.geteuid() == 0:
@@ -59,6 +58,7 @@ def run(commands, job_dir):
 
 
 commands = parse(sys.argv[1:])
-machine.record("mpirun", ranks=commands)
+settings = {name: value for name, value in os.environ.items() if name.startswith("OMPI_MCA_")}
+machine.record("mpirun", ranks=commands, settings=settings)
 with tempfile.TemporaryDirectory() as job_dir:
     sys.exit(run(commands, job_dir))

@@ -26,6 +26,7 @@ Flag = Annotated[bool | None, Tensor("BOOL")]
 Off = Annotated[Literal[False] | None, Tensor("BOOL")]
 Int = Annotated[int | None, Tensor("INT32"), Field(lt=2**31)]
 Float = Annotated[float | None, Tensor("FP32")]
+Number = Annotated[int, Tensor("INT32")]
 
 
 class Request(BaseModel):
@@ -98,12 +99,12 @@ class Piece:
     reasoning_output: Annotated[str, Tensor("BYTES", (-1,))] = ""
     finish_reason: Annotated[FinishReason | Literal[""], Tensor("BYTES", (-1,))] = ""
     """Empty until the sequence's last piece."""
-    sequence_index: Annotated[int, Tensor("INT32", (-1,))] = 0
-    num_input_tokens: Annotated[int, Tensor("INT32", (-1,))] = 0
-    num_output_tokens: Annotated[int, Tensor("INT32", (-1,))] = 0
-    num_cached_tokens: Annotated[int, Tensor("INT32", (-1,))] = 0
-    num_forced_tokens: Annotated[int, Tensor("INT32", (-1,))] = 0
-    num_attempts: Annotated[int, Tensor("INT32", (-1,))] = 1
+    sequence_index: Number = 0
+    num_input_tokens: Number = 0
+    num_output_tokens: Number = 0
+    num_cached_tokens: Number = 0
+    num_forced_tokens: Number = 0
+    num_attempts: Number = 1
 
 
 INPUTS: dict[str, Tensor] = {

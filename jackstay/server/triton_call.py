@@ -1,6 +1,7 @@
 """A call that came from Triton to this process: tensors in, and tensors out."""
 
 import json
+from typing import Any
 
 import numpy as np
 import triton_python_backend_utils as pb_utils
@@ -9,7 +10,6 @@ from jackstay.server.call import Call, Columns, Failure
 from jackstay.wire import OUTPUTS
 
 _NUMPY_TYPES = {"BYTES": np.object_, "INT32": np.int32}
-_OUTPUT_TYPES = {name: _NUMPY_TYPES[tensor.datatype] for name, tensor in OUTPUTS.items()}
 
 
 class TritonCall(Call):
@@ -45,8 +45,11 @@ def _make_response(content: Columns | Failure) -> "pb_utils.InferenceResponse":
         # Triton adds `TritonError` to its module only after it has imported ours.
         error = pb_utils.TritonError(message, getattr(pb_utils.TritonError, code))
         return pb_utils.InferenceResponse(error=error)
-    tensors = [
-        pb_utils.Tensor(name, np.array(column, _OUTPUT_TYPES[name]))
-        for name, column in content.items()
-    ]
-    return pb_utils.InferenceResponse(tensors)
+    return pb_utils.InferenceResponse([_make_tensor(*output) for output in content.items()])
+
+
+def _make_tensor(name: str, column: list[Any]) -> "pb_utils.Tensor":
+    """Shaped as NVIDIA's clients read them: `text_output[0]`, but `sequence_index[0][0]`."""
+    datatype, dims = OUTPUTS[name]
+    array = np.array(column, _NUMPY_TYPES[datatype])
+    return pb_utils.Tensor(name, array if dims == (-1,) else array[:, None])

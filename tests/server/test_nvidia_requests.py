@@ -40,8 +40,8 @@ DTYPES = {str: object, int: np.int32, bool: bool, float: np.float32}
 pytestmark = pytest.mark.parametrize("model", MODEL_NAMES)
 
 
-def over_grpc(server, model, values):
-    """The text and the error, of which one is None."""
+def infer(server, model, values, output_names):
+    """A result and an error for each response."""
     inputs = []
     for name, value in values.items():
         array = np.array([[value]], DTYPES[type(value)])
@@ -50,10 +50,15 @@ def over_grpc(server, model, values):
     answers = queue.Queue()
     with grpcclient.InferenceServerClient(server.grpc_url.removeprefix("grpc://")) as client:
         client.start_stream(lambda result, error: answers.put((result, error)))
-        outputs = [grpcclient.InferRequestedOutput("text_output")]
+        outputs = [grpcclient.InferRequestedOutput(name) for name in output_names]
         client.async_stream_infer(model, inputs, outputs=outputs, request_id="1")
         client.stop_stream()
-    results, errors = zip(*answers.queue, strict=True)
+    return answers.queue
+
+
+def over_grpc(server, model, values):
+    """The text and the error, of which one is None."""
+    results, errors = zip(*infer(server, model, values, ["text_output"]), strict=True)
     if errors[-1]:
         return None, str(errors[-1])
     return "".join(result.as_numpy("text_output")[0].decode() for result in results), None
@@ -82,6 +87,13 @@ def test_without_its_flag_nvidias_client_asks_for_the_echo(server, model, stream
     values = ALWAYS_SENT | guided("regex", r" 20\d\d") | {"exclude_input_in_output": False}
     text, _ = over_grpc(server, model, values | {"stream": stream})
     assert re.fullmatch(re.escape(PROMPT) + r" 20\d\d", text)
+
+
+def test_numbers_come_in_nvidias_shapes(server, model):
+    values = {"text_input": "Hi", "max_tokens": 1, "num_return_sequences": 2}
+    names = ["sequence_index", "num_input_tokens", "num_output_tokens"]
+    ((result, _),) = infer(server, model, values, names)
+    assert [result.as_numpy(name).tolist() for name in names] == [[[0], [1]], *[[[1], [1]]] * 2]
 
 
 def test_the_curl_line(server, model):

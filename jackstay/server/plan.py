@@ -1,6 +1,7 @@
 """Everything that can refuse a request before it reaches the runtime."""
 
 import asyncio
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from jackstay.errors import RequestError
@@ -70,7 +71,8 @@ class Planner:
             # A special token never shows in the text, so its name would never match.
             specials = self._tokenizer.special_token_ids
             named = (specials[word] for word in stop_words if word in specials)
-            end_token_ids = tuple(dict.fromkeys([*end_token_ids, *named]))
+            known = (id_ for id_ in named if id_ < self._runtime.num_logits)
+            end_token_ids = tuple(dict.fromkeys([*end_token_ids, *known]))
         bad_words = read_words("bad_words", request.bad_words)
         sampling = read_sampling(request, bad_words, self._tokenizer)
         if guide and sampling.min_tokens:
@@ -91,6 +93,8 @@ class Planner:
             needs_tag = not is_asked and not self._prompts.template_opens_thinking
             room = self._max_prompt_len - len(prompt)
             thinking = plan_thinking(request, self._tokenizer, max_tokens, room, needs_tag)
+            self._check_known(thinking.closing)
+        self._check_known(prompt, *sampling.bad_words)
         return Plan(
             request=request,
             prompt=prompt,
@@ -102,6 +106,12 @@ class Planner:
             guide=guide,
             thinking=thinking,
         )
+
+    def _check_known(self, *texts: Sequence[int]) -> None:
+        """Tokens are often added to a tokenizer alone. One would fail a runtime's whole batch."""
+        if (last := max(map(max, texts))) >= self._runtime.num_logits:
+            name = self._tokenizer.hf.convert_ids_to_tokens(last)
+            raise RequestError(f"The request holds the token {name!r}, which the model lacks.")
 
     def _read_end_tokens(self, end_id: int | None, guide: CompiledGuide | None) -> tuple[int, ...]:
         own = self._tokenizer.end_token_ids

@@ -7,6 +7,7 @@ from jackstay.runtimes.protocol import Sampling
 from jackstay.server.inputs import read_request
 from jackstay.server.limits import Limits
 from tests.server.scripted import guided, spell, user
+from tests.tiny_models import QWEN_TEMPLATE
 
 DIGITS = guided("regex", r"\d+")
 
@@ -79,6 +80,22 @@ def test_a_bad_input_is_refused_by_name_before_it_reaches_the_runtime(scripted, 
 def test_an_unknown_key_gets_a_hint(name, hint):
     with pytest.raises(RequestError, match=f"`{name}`.*{hint}"):
         read_request({"text_input": [["Hi"]]}, [name])
+
+
+def test_a_token_that_only_the_tokenizer_has_never_reaches_the_runtime(scripted, with_template):
+    tokenizer = with_template(QWEN_TEMPLATE, *(f"<extra_{number}>" for number in range(200)))
+    server = scripted("1", tokenizer=tokenizer)
+    token = "<extra_199>"
+    for inputs in (
+        {"text_input": token},
+        {"messages": user(token)},
+        {"bad_words": [token]},
+        {"thinking_end": token},
+    ):
+        with pytest.raises(RequestError, match=token):
+            server.ask(**inputs)
+    assert server.jobs == []
+    assert server.ask(text_input="<extra_0>").text == "1"
 
 
 def test_nvidias_inputs_pass_at_the_values_that_do_nothing(scripted):

@@ -59,7 +59,10 @@ def plan_thinking(
         budget = max(min(max_tokens, room), 1)
     else:
         limit = min(max_tokens - 1, room)
-        budget = request.thinking_budget or max(min(max_tokens // 2, limit), 1)
+        half = max(min(max_tokens // 2, limit), 1)
+        budget = request.thinking_budget or half
+        if request.max_tokens is None and budget >= limit:
+            budget = half  # It is the context that is short, which the caller cannot know.
         if budget > limit:
             raise RequestError(
                 f"`thinking_budget` is {budget}, and at most {max(limit, 0)} leaves room for an "

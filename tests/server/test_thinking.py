@@ -27,6 +27,12 @@ def test_the_budget_closes_a_thought_that_goes_on(scripted, qwen_tokenizer, stre
     assert server.jobs[1].max_tokens == 3
 
 
+def test_a_budget_beyond_the_context_leaves_half_of_it_for_the_answer(scripted):
+    server = scripted("7" * 999, "9")
+    reply = server.ask(text_input="7" * 12, thinking_budget=4096, **NUMBER)
+    assert (reply.reasoning, reply.text) == ("7" * 250, "9")
+
+
 def test_any_text_can_be_the_marker(scripted, qwen_tokenizer):
     server = scripted("It is nine. Answer: ten", "9")
     reply = server.ask(messages=user("Sum?"), thinking_end="Answer: ", reply_prefix="#", **NUMBER)

@@ -36,6 +36,8 @@ from jackstay.openai_api.tool_calls import Toolbox, ToolTurn
 MAX_BODY_BYTES = 16 * 2**20
 _MAX_INLINE_BYTES = 2**16
 """A larger body is read in a thread, so that it does not hold up the streams of others."""
+_NAMES_OF_ANY_MODEL = ("default", *wire.MODEL_NAMES)
+"""What code written for SGLang, or for Triton, calls a server's one model."""
 
 AnyBody = TypeVar("AnyBody", bound=Body)
 
@@ -69,7 +71,7 @@ class _Endpoints:
     ) -> None:
         self._transport = transport
         self._model = model_names[0]
-        self._model_names = {name.lower() for name in (*model_names, *wire.MODEL_NAMES)}
+        self._model_names = {name.lower() for name in (*model_names, *_NAMES_OF_ANY_MODEL)}
         self._api_key = api_key
         self._started = int(time.time())
 

@@ -46,11 +46,14 @@ class Body(GuideFields):
         "include_stop_str_in_output": False,
         "logit_bias": {},
         "logprobs": False,
+        "max_tokens": -1,
         "modalities": ["text"],
+        "n_predict": -1,
         "separate_reasoning": True,
         "skip_special_tokens": True,
         "stop_token_ids": [],
         "store": False,
+        "stream_reasoning": True,
         "suffix": "",
         "top_logprobs": 0,
         "use_beam_search": False,
@@ -61,7 +64,7 @@ class Body(GuideFields):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     n: int = Field(1, ge=1, le=MAX_CHOICES)
-    max_tokens: int | None = None
+    max_tokens: int | None = Field(None, validation_alias=AliasChoices("max_tokens", "n_predict"))
     max_completion_tokens: int | None = Field(None, ge=1, lt=2**31)
     min_tokens: int | None = None
     stop: Strings | None = None

@@ -35,7 +35,10 @@ class ResponseFormat(Fields):
 
 
 class StructuredOutputs(Fields):
-    only_as = {"json_object": False, "disable_any_whitespace": True}  # noqa: RUF012
+    harmless = frozenset({"disable_any_whitespace"})  # Fixed whitespace fits either setting.
+    only_as = dict.fromkeys(
+        ("json_object", "disable_additional_properties", "disable_fallback"), False
+    )
 
     json_: JsonText | None = Field(None, alias="json")
     json_object: bool = False

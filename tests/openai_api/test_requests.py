@@ -89,6 +89,23 @@ def test_every_spelling_of_a_guide(http, model, route, fields, kind, source):
         ({"user": "u", "metadata": {"a": "b"}, "service_tier": "auto", "store": False}, {}),
         ({"logprobs": False, "logit_bias": {}, "audio": None, "modalities": ["text"]}, {}),
         ({"model": "org/scripted"}, {}),
+        ({"model": "default", "stream_reasoning": True}, {}),
+        ({"n_predict": 5}, {"max_tokens": 5}),
+        ({"n_predict": -1, "max_tokens": -1}, {}),
+        (
+            {
+                "structured_outputs": {
+                    "regex": "a",
+                    "disable_any_whitespace": False,
+                    "disable_fallback": False,
+                }
+            },
+            {
+                "guided_decoding_guide_type": "regex",
+                "guided_decoding_guide": "a",
+                "allow_truncation": True,
+            },
+        ),
     ],
 )
 def test_settings_reach_the_wire(http, model, fields, inputs):

@@ -23,11 +23,16 @@ def spell_out_tools(messages: list[Message], tools: list[Message] | None) -> lis
         return turns
     if messages[-1]["role"] == "tool":
         turns[-1] = _extended(turns[-1], f"\n{_AFTER_RESULTS}")
-    functions = "\n".join(_as_json(tool.get("function", tool)) for tool in tools)
+    functions = "\n".join(_describe(tool["function"]) for tool in tools)
     instruction = _INSTRUCTION.format(functions=functions)
     if turns[0]["role"] == "system":
         return [_extended(turns[0], f"\n\n{instruction}"), *turns[1:]]
     return [{"role": "system", "content": instruction}, *turns]
+
+
+def _describe(function: Message) -> str:
+    details = {key: value for key, value in function.items() if key != "name"}
+    return _as_json({"function": function["name"], **details})
 
 
 def _tell_of_calls(messages: list[Message]) -> list[Message]:

@@ -183,7 +183,7 @@ def test_a_template_without_tools_still_shows_tools_calls_and_results():
     ]
     system, *turns = spell_out_tools(messages, TOOLS)
     assert system["content"].startswith("Be brief.")
-    assert json.dumps(TOOLS[0]["function"]) in system["content"]
+    assert json.dumps({"function": "weather", "parameters": CITY}) in system["content"]
     assert [turn["role"] for turn in turns] == ["user", "assistant", "user"]
     assert [turn["content"] for turn in turns] == [
         'Cold?\n\nYou called weather with {"city": "Tromsø"}. Its result: -4\n\n'

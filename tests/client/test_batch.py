@@ -100,6 +100,12 @@ def test_failed_rows_are_reported_and_only_they_are_tried_again(batch, triton):
         assert sorted(triton.prompts) == list("abbc")
 
 
+def test_free_text_that_was_cut_is_counted(batch, openai):
+    batch.url, openai.finish_reason = openai.url, "length"
+    status, _, err = batch.run()
+    assert (status, "3 cut at the token limit" in err) == (0, True)
+
+
 def test_bad_lines_keep_their_place(batch):
     batch.input.write_text('{"other": NaN}\n{"text": \n{"text": "\\ud83d"}\n{"text": "a\\u2028"}\n')
     assert batch.run().status == 1
@@ -225,6 +231,14 @@ def test_a_file_that_it_did_not_write_is_left_alone(batch, name):
     assert "choose another output" in batch.run().err
     assert theirs.read_text() == "precious"
     assert set(theirs.parent.iterdir()) == {batch.input, theirs}
+
+
+@pytest.mark.parametrize("name", ["-", "out.XLSX", "out.jsonl.gz"])
+def test_a_name_that_asks_for_another_format_is_refused(batch, monkeypatch, name):
+    monkeypatch.chdir(batch.input.parent)
+    batch.output = name
+    assert "name a .jsonl, .csv or .tsv file" in batch.run().err
+    assert list(batch.input.parent.iterdir()) == [batch.input]
 
 
 def test_the_input_is_not_its_own_output(batch):

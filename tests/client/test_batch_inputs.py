@@ -71,7 +71,8 @@ def test_jsonl(read, content, name):
 
 def test_one_column_keeps_what_looks_like_delimiters(read):
     template = PromptTemplate("{{ text }}")
-    assert read('text\na;b\nc|d\n"e,f"\ntext\n', template=template) == ["a;b", "c|d", "e,f", "text"]
+    texts = read('text\na;b\nc|d\n"e,f"\ntext\ng, "h"\n', template=template)
+    assert texts == ["a;b", "c|d", "e,f", "text", 'g, "h"']
 
 
 def test_a_data_row_is_never_taken_for_the_header(read):

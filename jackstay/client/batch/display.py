@@ -54,6 +54,8 @@ class ProgressDisplay:
         if progress.num_resumed:
             parts.append(f"{progress.num_resumed:,} from an earlier run")
         parts.append(f"{progress.num_failed:,} failed")
+        if progress.num_cut:
+            parts.append(f"{progress.num_cut:,} cut at the token limit")
         if num_new := progress.num_finished - progress.num_resumed:
             rate = num_new / (time.monotonic() - self._start_time)
             parts.append(f"{rate:,.1f} rows/s")

@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from jackstay.client.batch.journal import Result
+from jackstay.errors import RequestError
 
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
+_OTHER_SUFFIXES = (".xlsx", ".xls", ".ods", ".parquet", ".gz", ".zip")
 # JSON may hold these as they are, but some readers end a line at them.
 _LINE_SEPARATORS = re.compile("[\x85\u2028\u2029]")
 _FORMULA = re.compile(r"[\t\r\n]|\s*[-+=@＝＋－＠]")
@@ -60,6 +62,12 @@ class Table:
         writer = csv.writer(line, delimiter=self._delimiter, quoting=csv.QUOTE_NONNUMERIC)
         writer.writerow(map(_cell, values))
         return _to_bytes(line.getvalue())
+
+
+def check_name(path: Path) -> None:
+    """Refuse a name that asks for something other than JSONL or a table in a file."""
+    if str(path) == "-" or path.suffix.lower() in _OTHER_SUFFIXES:
+        raise RequestError(f"cannot write to {path}: name a .jsonl, .csv or .tsv file")
 
 
 def is_table(path: Path) -> bool:

@@ -15,6 +15,8 @@ from jackstay.errors import RequestError
 MAX_ROW_CHARS = 16 * 2**20
 
 _DELIMITERS = ",;\t|"
+_NO_DELIMITER = "\x1f"
+"""For a file of one column: a spreadsheet that saves with `;` puts no quotes around a comma."""
 _NUM_HEAD_LINES = 60
 _MAX_TITLE_ROWS = 20
 
@@ -186,7 +188,8 @@ def _find_layout(head: list[str], wanted: set[str]) -> _Layout | None:
                 -start,
             )
             is_spaced = f"{delimiter} " in head[start]
-            candidates.append((merit, _Layout(delimiter, start, is_spaced)))
+            separator = delimiter if len(cells) > 1 else _NO_DELIMITER
+            candidates.append((merit, _Layout(separator, start, is_spaced)))
     return max(candidates, key=lambda candidate: candidate[0])[1] if candidates else None
 
 

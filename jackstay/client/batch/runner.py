@@ -12,6 +12,7 @@ from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_delay, w
 
 from jackstay import errors
 from jackstay.client.async_client import AsyncClient
+from jackstay.client.batch.formats import check_name
 from jackstay.client.batch.job import Job
 from jackstay.client.batch.journal import Journal
 from jackstay.client.batch.output import OutputFile
@@ -33,6 +34,8 @@ class Progress:
     """Rows that an earlier run answered."""
     num_answered: int = 0
     num_failed: int = 0
+    num_cut: int = 0
+    """Answered rows whose free text ended at the token limit."""
     num_waiting: int = 0
     """Rows that wait for the server to come back, or to have room."""
     messages: list[str] = field(default_factory=list)
@@ -56,6 +59,7 @@ async def run_batch(
     A row's own failure is recorded and the rest go on. One that would meet every row is raised.
     """
     build_request("", job.guide, job.options)  # Refuses bad options before any file is touched.
+    check_name(job.output)
     try:
         with _open_files(job) as (journal, output):
             runner = _Runner(client, job, journal, patience_s)
@@ -165,6 +169,7 @@ class _Runner:
             if await self._client.is_ready():
                 raise
             raise errors.UnavailableError(str(error)) from error  # It is dying, or is not ours.
+        self.progress.num_cut += reply.finish_reason == "length"
         if is_json(self._job.guide):  # In JSON, a line break can only be padding.
             return re.sub(r"[\r\n][ \t\r\n]*", " ", reply.text.strip())
         return json.dumps(reply.text, ensure_ascii=False)

@@ -67,7 +67,7 @@ class _Compiled:
 
 
 class _Adapter(Protocol):
-    def compile(self, grammar: str) -> Callable[[], Matcher]: ...
+    def compile(self, grammar: str, is_split: bool) -> Callable[[], Matcher]: ...
 
 
 class Compiler:
@@ -141,8 +141,8 @@ class Compiler:
 
     def _compile(self, guide: Guide, engines: tuple[Engine, ...]) -> tuple[_Compiled | str, int]:
         try:
-            engine, (grammar, unmasked) = self._translate(guide, engines)
-            load = cache(partial(self._load_grammar, engine, grammar))
+            engine, (grammar, unmasked, is_split) = self._translate(guide, engines)
+            load = cache(partial(self._load_grammar, engine, grammar, is_split))
             # A runtime that takes the text makes its own matchers: spare it xgrammar's import.
             if engine == "llguidance" or not self._as_text:
                 load()
@@ -162,7 +162,6 @@ class Compiler:
         engine, job = engines[0], cast(Guide | Translation, guide)
         if len(guide.source) <= _MAX_LIGHT_CHARS:
             with suppress(OutOfTimeError), time_limit(_MAX_LIGHT_S):
-                engine = next(each for each in guide.reading.engines if each in engines)
                 job = guide.reading.translate(engine)
         if (
             engine == "llguidance"
@@ -172,9 +171,9 @@ class Compiler:
             return engine, job
         return engine, self._workers[engine].run(job)
 
-    def _load_grammar(self, engine: Engine, grammar: str) -> Callable[[], Matcher]:
-        compile_ = partial(self._load_adapter(engine).compile, grammar)
-        if not _is_small(grammar):
+    def _load_grammar(self, engine: Engine, grammar: str, is_split: bool) -> Callable[[], Matcher]:
+        compile_ = partial(self._load_adapter(engine).compile, grammar, is_split)
+        if is_split or not _is_small(grammar):
             return run_aside(compile_, STACK_BYTES, niceness=10)
         return compile_() if engine == "llguidance" else run_aside(compile_, STACK_BYTES)
 
@@ -210,7 +209,8 @@ def _load_trial(
     def try_out(job: Guide | Translation) -> Translation:
         with time_limit(MAX_COMPILE_S):
             translation = job.reading.translate(engine) if isinstance(job, Guide) else job
-        run_aside(partial(adapter.compile, translation.grammar), stack_bytes, niceness=0)
+        compile_ = partial(adapter.compile, translation.grammar, translation.is_split)
+        run_aside(compile_, stack_bytes, niceness=0)
         return translation
 
     return try_out

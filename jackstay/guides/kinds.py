@@ -25,6 +25,8 @@ from jackstay.guides.schema.validator import SchemaValidator
 class Translation(NamedTuple):
     grammar: str
     unmasked: tuple[Keyword, ...] = ()
+    is_split: bool = False
+    """Whether each character is a lexeme, which gives llguidance's parser far more to do."""
 
 
 class Keywords(NamedTuple):
@@ -33,9 +35,6 @@ class Keywords(NamedTuple):
 
 
 class Reading(ABC):
-    engines: tuple[Engine, ...] = ("llguidance", "xgrammar")
-    """The engines that can take this guide, the best first."""
-
     @abstractmethod
     def check(self, reply: str) -> None: ...
 
@@ -76,13 +75,13 @@ class _Schema(Reading):
 
     def translate(self, engine: Engine) -> Translation:
         builder = SchemaBuilder(
-            self._validator.document, self._extra_properties, engine == "llguidance"
+            self._validator.take_document(), self._extra_properties, engine == "llguidance"
         )
         return Translation(_write(builder.build(), engine), tuple(dict.fromkeys(builder.unmasked)))
 
     def list_keywords(self) -> Keywords:
         used, ignored = [], []
-        for node in self._validator.document.list_reachable():
+        for node in self._validator.take_document().list_reachable():
             for key, value in node.schema.items() if isinstance(node.schema, dict) else ():
                 if key == "format" and value not in KNOWN_FORMATS:
                     ignored.append(Keyword(f"format {value}", node.place))
@@ -147,10 +146,6 @@ class _Ebnf(Reading):
     def __init__(self, source: str) -> None:
         self._root = read_ebnf(source)
         self._inlined = inline(self._root)
-        # llguidance takes a recursive grammar exactly only one character at a time, which is slow.
-        self.engines = (
-            ("llguidance", "xgrammar") if self._inlined.is_regular else ("xgrammar", "llguidance")
-        )
 
     def check(self, reply: str) -> None:
         if (position := find_mismatch(self._root, reply)) is not None:
@@ -161,13 +156,11 @@ class _Ebnf(Reading):
             return Translation(write_ebnf(self._root))
         if self._inlined.is_regular:
             return Translation(write_lark(token(self._inlined)))
-        return Translation(write_lark(self._root, split_texts=True))
+        return Translation(write_lark(self._root, split_texts=True), is_split=True)
 
 
 class _Lark(Reading):
     """llguidance's dialect is defined by llguidance, so that is also the judge."""
-
-    engines = ("llguidance",)
 
     def __init__(self, source: str) -> None:
         if source.lstrip().startswith("{"):

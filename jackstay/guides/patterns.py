@@ -20,6 +20,9 @@ class Pattern:
 
     def __init__(self, parsed: Regex, whole: bool) -> None:
         source = rf"\A(?:{parsed.plain})\z" if whole else parsed.plain
+        if not whole and "word boundary" in parsed.unmasked:
+            # RE2 searches byte by byte, and would find \B inside a character.
+            source = rf"\A(?s:.)*?(?:{source})"
         self._linear = self._backtracking = None
         try:
             self._linear = re2.compile(source, _RE2_OPTIONS)

@@ -113,6 +113,11 @@ def make_ebnf(rng):
     return "\n".join(f"{name} ::= {expression(2)} | {expression(1)}" for name in ("root", "x", "y"))
 
 
+def to_lark(ebnf):
+    """One of `make_ebnf`, in Lark's spelling."""
+    return ebnf.replace(" ::=", ":").replace("root", "start").replace("[ab]", "/[ab]/")
+
+
 def mutate(rng, source, alphabet):
     chars = list(source)
     for _ in range(rng.randint(1, 4)):

@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import time
@@ -10,6 +11,7 @@ import pytest
 from jackstay.errors import GuideError
 from jackstay.guides import Compiler, Guide
 from jackstay.guides.cache import SharedCache
+from jackstay.guides.grammar.expr import Rule
 from jackstay.guides.worker import Worker
 
 LARK = Guide.lark('start: "n=" %json {"type": "integer", "maximum": 5}')
@@ -32,9 +34,20 @@ def test_the_cache_drops_what_was_used_longest_ago():
     assert [cache.peek(key) for key in "acde"] == [None, None, "d", "e"]
 
 
+def test_a_recursive_guide_leaves_no_rules_behind():
+    def count_rules():
+        gc.collect()
+        return sum(type(each) is Rule for each in gc.get_objects())
+
+    before = count_rules()
+    Guide.json_schema({"items": {"$ref": "#"}}).reading.translate("llguidance")
+    assert count_rules() <= before
+
+
 def test_auto_chooses_the_engine(compiler):
-    assert compiler.compile(Guide.ebnf("root ::= [0-9]+")).engine == "llguidance"
-    assert compiler.compile(Guide.ebnf('root ::= "(" root ")" | "x"')).engine == "xgrammar"
+    guide = Guide.ebnf('root ::= "(" root ")" | "x"')
+    assert compiler.compile(guide).engine == "llguidance"
+    assert compiler.compile(guide, "xgrammar").engine == "xgrammar"
     with pytest.raises(GuideError, match="'outlines' is unknown"):
         compiler.compile(Guide.json(), "outlines")
 
@@ -56,6 +69,7 @@ def test_lark(compiler):
         ('start: "a" | "b" LONG{1000}\nLONG: /a{1000}/', "more than 100000 characters"),
         ('start: "a" <[3]>', "special token"),
         ("start: x\nx[max_tokens=2]: /.*/", "max_tokens"),
+        ('start: x\nx [stop="!"]: /.*/', "stop"),
     ],
 )
 def test_bad_lark_is_refused(compiler, source, message):

@@ -20,6 +20,9 @@ from jackstay.guides.limits import MAX_GUIDE_BYTES
         (Guide.json_schema(list[int]), ["[1]", f"[{10**30}]"], ['["1"]', "[true]"]),
         (Guide.json_schema('\ufeff{"maximum": 5}'), ["-1e999"], ["1e999"]),
         (Guide.json_schema({"pattern": r"^\d\s$"}), ['"1 "'], ['"٣ "', '"1\u00a0"', '"1 \\n"']),
+        (Guide.json_schema({"type": "integer"}), ["1e2"], ["1e-999", "1.0000000000000000001"]),
+        (Guide.json_schema(dict[str, int]), ['{"a": 1, "a": 2}'], ['{"a": "", "a": 1}']),
+        (Guide.json_schema({"pattern": r"\B"}), ['"aa"'], ['"aéa"']),
         (Guide.regex(r"\w+\s\d$"), ["a 1", "a\v1"], ["é 1", "a ٣", "a 1\n", "a 12"]),
         (Guide.regex(r"(?i)[a-c]\p{Greek}\u00e9"), ["Bλé", "bΛÉ"], ["dλé", "aaé"]),
         (Guide.regex(r"(?<x>\w)\k<x>(?<!aa)"), ["bb"], ["ab", "aa"]),
@@ -42,6 +45,8 @@ def test_the_final_check(guide, good, bad):
     [
         (Guide.json_schema, "", "empty"),
         (Guide.json_schema, '{"a": ', "line 1 column 7"),
+        (Guide.json_schema, '{"const": 1e999}', "1e999 is too large"),
+        (Guide.json_schema, {"if": [], "then": False}, "bad schema at #/if"),
         (Guide.json_schema, "[1]", "must be a JSON object"),
         (Guide.json_schema, '{"const": "\\ud800"}', "not valid JSON"),
         (

@@ -10,6 +10,7 @@ from decimal import Decimal
 
 import jsonschema
 import pytest
+from llguidance import LLMatcher
 
 from jackstay.errors import GuideError
 from jackstay.guides import Guide
@@ -170,3 +171,52 @@ def test_damaged_guides_are_compiled_or_refused(compiler, kind, make, alphabet):
         reply = decode(compiled, rng, max_steps=12)
         assert reply is None or guide.matches(reply) or not compiled.is_exact, (guide, reply)
     assert num_compiled > 20
+
+
+def is_refused_as(reason, make, source):
+    try:
+        make(source)
+    except GuideError as error:
+        assert re.search(reason, str(error)), source
+        return True
+    return False
+
+
+def test_the_lark_screen_finds_the_same_dead_ends_as_the_ebnf_reader():
+    outcomes = set()
+    for seed in list_seeds(500):
+        ebnf = generators.make_ebnf(random.Random(seed))
+        # EBNF may have a dead end beside a way out, so ask for all of its rules at once.
+        all_rules = f"root ::= start x y\n{ebnf.replace('root', 'start')}"
+        expected = is_refused_as("can never end", Guide.ebnf, all_rules)
+        assert is_refused_as("dead end", Guide.lark, generators.to_lark(ebnf)) == expected, ebnf
+        outcomes.add(expected)
+    assert outcomes == {True, False}
+
+
+LARK_SAMPLE = """%llguidance {}
+// A comment with <a> and "
+?start: item ("," item)* [END] -> items
+      | "<b>" pair~1..2
+item: NUMBER | "a".."c" | "no"i | %json {"enum": ["<c>", ")"]}
+pair[capture]: "(" (pair | WORD){,2} ")"  # item: item
+WORD.2: /[a-z\\/<>]+/i & ~/a.*/s
+END: "\\"" | "\\\\"
+%import common.NUMBER
+%ignore " "
+"""
+
+
+def test_the_lark_screen_refuses_damaged_grammars_only_for_its_own_reasons():
+    alphabet = [*'()[]{}|*+?~\\/<>"#:%.,-\n 019aAx', "::_", "%json", "->", "start"]
+    Guide.lark(LARK_SAMPLE)
+    num_well_formed = 0
+    for seed in list_seeds(1500):
+        rng = random.Random(seed)
+        whole = LARK_SAMPLE if seed % 2 else generators.to_lark(generators.make_ebnf(rng))
+        source = generators.mutate(rng, whole, alphabet)
+        is_refused = is_refused_as("bad Lark at line|dead end|is JSON", Guide.lark, source)
+        if not LLMatcher.validate_grammar(source):
+            num_well_formed += 1
+            assert not is_refused or is_refused_as("dead end|special token", Guide.lark, source)
+    assert num_well_formed > 50

@@ -6,7 +6,7 @@ from enum import Enum
 from typing import Annotated, Literal
 
 import pytest
-from pydantic import BaseModel, Field
+from pydantic import UUID4, BaseModel, Field
 
 from jackstay.errors import CheckFailedError, GuideError
 from jackstay.guides import Guide
@@ -69,6 +69,16 @@ EXACT = {
         {"type": "array", "items": [INTEGER, STRING], "additionalItems": False},
         [[], [1, "a"]],
         [["a"], [1, "a", 2]],
+    ),
+    "a draft 4 bound beside a newer keyword": (
+        {"$schema": DRAFT_7, **record(a={"const": 1}, b={"minimum": 0, "exclusiveMinimum": True})},
+        [{"a": 1, "b": 1}],
+        [{"a": 2}, {"b": 0}],
+    ),
+    "malformed annotations beside newer keywords": (
+        {"prefixItems": [{"const": 1, "examples": {"one": 1}}], "description": None},
+        [[1]],
+        [[2]],
     ),
     "anchors and escaped pointers": (
         record(a={"$ref": "#it"}, b={"$ref": "#/$defs/x~1y%20z"})
@@ -214,6 +224,7 @@ class Size(Enum):
 
 class Cat(BaseModel):
     kind: Literal["cat"]
+    chip: UUID4
     size: Size = Field(Size.SMALL, description="How big")
 
 

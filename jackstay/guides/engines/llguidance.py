@@ -12,12 +12,16 @@ from jackstay.guides.engines.aside import STACK_BYTES, run_aside
 from jackstay.guides.engines.vocabulary import Vocabulary, is_set
 
 # The limits per step bound how long one sequence can hold up the batch, and stay the library's.
-_LIMITS = LLParserLimits(
+_make_limits = partial(
+    LLParserLimits,
     max_items_in_row=20_000,
     initial_lexer_fuel=10_000_000,
     max_lexer_states=100_000,
     max_grammar_size=2_000_000,
 )
+_LIMITS = _make_limits()
+_SPLIT_LIMITS = _make_limits(step_max_items=5_000_000)
+"""Where each character is a lexeme, a mask may parse the whole vocabulary."""
 
 
 class _Tokens:
@@ -39,21 +43,22 @@ class LLGuidanceEngine:
     def __init__(self, vocabulary: Vocabulary, default_limits: bool = False) -> None:
         """`default_limits` are for grammars that another program will compile again."""
         self._vocabulary = vocabulary
-        self._limits = None if default_limits else _LIMITS
+        self._default_limits = default_limits
         self._tokenizer = LLTokenizer(
             TokenizerWrapper(_Tokens(vocabulary)), slices=LLTokenizer.json_slices()
         )
 
-    def compile(self, grammar: str) -> Callable[[], "LLGuidanceMatcher"]:
+    def compile(self, grammar: str, is_split: bool = False) -> Callable[[], "LLGuidanceMatcher"]:
         """The function that makes a new matcher. Releases the GIL."""
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=self._limits)
+        limits = None if self._default_limits else _SPLIT_LIMITS if is_split else _LIMITS
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
         if matcher.is_error():
             if (reason := _explain(matcher)).startswith("panic"):
                 reason = f"it is too large or too complex ({reason.splitlines()[0]})"
             raise GuideError(f"llguidance cannot compile the guide: {reason}")
         start = LLGuidanceMatcher(matcher, self._vocabulary)
-        # Some limits are only met with the first mask.
-        start.fork().fill_bitmask(self._vocabulary.allocate_bitmask())
+        # Some limits are only met with the first mask, and each fork inherits the work.
+        start.fill_bitmask(self._vocabulary.allocate_bitmask())
         return start.fork
 
 

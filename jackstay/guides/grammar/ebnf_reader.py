@@ -6,8 +6,10 @@ from jackstay.errors import GuideError
 from jackstay.guides.grammar.expr import (
     ANY_CHAR,
     NOTHING,
+    Chars,
     Expr,
     Rule,
+    Text,
     alt,
     chars,
     complement,
@@ -72,7 +74,7 @@ class _Reader(Scanner):
             options.append(self._read_sequence())
         if options == [None] and self.peek() != ")":
             raise self.fail('the rule is empty; write "" for the empty text')
-        return alt(*(option or seq() for option in options))
+        return _merge_chars([option or seq() for option in options])
 
     def _read_sequence(self) -> Expr | None:
         items: list[Expr] = []
@@ -136,3 +138,17 @@ class _Reader(Scanner):
         if not char or char.isalnum():
             raise self.fail(f"\\{char} is no escape", self.position - len(char) - 1)
         return ord(char)
+
+
+def _merge_chars(options: list[Expr]) -> Expr:
+    """One class is much less work for an engine than a choice of single characters."""
+    ranges: list[tuple[int, int]] = []
+    others = []
+    for option in options:
+        if isinstance(option, Chars):
+            ranges += option.ranges
+        elif isinstance(option, Text) and len(option.text) == 1:
+            ranges.append((ord(option.text), ord(option.text)))
+        else:
+            others.append(option)
+    return alt(chars(ranges), *others) if len(options) - len(others) > 1 else alt(*options)

@@ -6,9 +6,10 @@ Make them with the functions below, which simplify and intern: equal expressions
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from os.path import commonprefix
-from typing import Any, TypeVar
-from weakref import WeakValueDictionary
+from typing import Any
+from weakref import ref
 
 from jackstay.errors import GuideError
 from jackstay.guides.limits import MAX_FORCED_CHARS, tick
@@ -35,14 +36,15 @@ class Expr:
     """Whether it holds no rule."""
     min_length = 0
     """No match is shorter."""
+    recipe: tuple[Any, ...] = ()
+    """The class and the fields from which it was made."""
 
 
-@dataclass(eq=False)
 class Text(Expr):
-    text: str
+    __match_args__ = ("text",)
 
-    def __post_init__(self) -> None:
-        self.min_length = len(self.text)
+    def __init__(self, text: str) -> None:
+        self.text, self.min_length = text, len(text)
 
 
 @dataclass(eq=False)
@@ -51,49 +53,50 @@ class Chars(Expr):
     min_length = 1
 
 
-@dataclass(eq=False)
 class Seq(Expr):
-    items: tuple[Expr, ...]
+    __match_args__ = ("items",)
 
-    def __post_init__(self) -> None:
-        self.is_nullable = True
-        for item in self.items:
-            self.is_nullable &= item.is_nullable
-            self.is_regular &= item.is_regular
-            self.min_length += item.min_length
+    def __init__(self, items: tuple[Expr, ...]) -> None:
+        is_nullable, is_regular, min_length = True, True, 0
+        for item in items:
+            is_nullable = is_nullable and item.is_nullable
+            is_regular = is_regular and item.is_regular
+            min_length += item.min_length
+        self.items = items
+        self.is_nullable, self.is_regular, self.min_length = is_nullable, is_regular, min_length
 
 
-@dataclass(eq=False)
 class Alt(Expr):
-    items: tuple[Expr, ...]
+    __match_args__ = ("items",)
 
-    def __post_init__(self) -> None:
-        self.is_nullable = any(item.is_nullable for item in self.items)
-        self.is_regular = all(item.is_regular for item in self.items)
-        self.min_length = min((item.min_length for item in self.items), default=0)
+    def __init__(self, items: tuple[Expr, ...]) -> None:
+        is_nullable, is_regular, min_length = False, True, items[0].min_length if items else 0
+        for item in items:
+            is_nullable = is_nullable or item.is_nullable
+            is_regular = is_regular and item.is_regular
+            if item.min_length < min_length:
+                min_length = item.min_length
+        self.items = items
+        self.is_nullable, self.is_regular, self.min_length = is_nullable, is_regular, min_length
 
 
-@dataclass(eq=False)
 class Repeat(Expr):
-    item: Expr
-    low: int
-    high: int | None
+    __match_args__ = ("item", "low", "high")
 
-    def __post_init__(self) -> None:
-        self.is_nullable = self.low == 0
-        self.is_regular = self.item.is_regular
-        self.min_length = self.low * self.item.min_length
+    def __init__(self, item: Expr, low: int, high: int | None) -> None:
+        self.item, self.low, self.high = item, low, high
+        self.is_nullable = low == 0
+        self.is_regular = item.is_regular
+        self.min_length = low * item.min_length
 
 
-@dataclass(eq=False)
 class Token(Expr):
     """A regular expression that a lexer should read in one piece."""
 
-    item: Expr
+    __match_args__ = ("item",)
 
-    def __post_init__(self) -> None:
-        self.is_nullable = self.item.is_nullable
-        self.min_length = self.item.min_length
+    def __init__(self, item: Expr) -> None:
+        self.item, self.is_nullable, self.min_length = item, item.is_nullable, item.min_length
 
 
 @dataclass(eq=False)
@@ -113,18 +116,19 @@ class Rule(Expr):
         self.body = body or NOTHING
 
 
-_E = TypeVar("_E", bound=Expr)
-_interned: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
+_interned: dict[int, ref[Expr]] = {}
+"""By the hash of a recipe: to hold the recipe itself would keep every cycle of rules alive."""
 
 
-def _make(kind: Callable[..., _E], *fields: Any) -> _E:
+def _make(*recipe: Any) -> Expr:
     tick()
-    key = (kind, *fields)
-    if (expr := _interned.get(key)) is None:
-        expr = kind(*fields)
+    known = _interned.get(key := hash(recipe))
+    if known is None or (expr := known()) is None or expr.recipe != recipe:
+        expr = recipe[0](*recipe[1:])
         if expr.min_length > MAX_FORCED_CHARS:
             raise TooLongError
-        _interned[key] = expr
+        expr.recipe = recipe
+        _interned[key] = ref(expr, partial(_interned.pop, key))
     return expr
 
 
@@ -156,13 +160,16 @@ def complement(ranges: Iterable[tuple[int, int]]) -> Ranges:
 def seq(*items: Expr) -> Expr:
     if NOTHING in items:
         return NOTHING
-    kept = tuple(item for item in items if item is not EMPTY)
-    if len(kept) < 2:
-        return kept[0] if kept else EMPTY
-    return _make(Seq, kept)
+    if EMPTY in items:
+        items = tuple([item for item in items if item is not EMPTY])
+    if len(items) < 2:
+        return items[0] if items else EMPTY
+    return _make(Seq, items)
 
 
 def alt(*items: Expr) -> Expr:
+    if len(items) == 1:
+        return items[0]
     kept = dict.fromkeys(items)
     kept.pop(NOTHING, None)
     if len(kept) < 2:
@@ -207,7 +214,7 @@ def optional(item: Expr) -> Expr:
 
 
 def token(item: Expr) -> Expr:
-    if item in (EMPTY, NOTHING) or not item.is_regular:
+    if item is EMPTY or item is NOTHING or not item.is_regular:
         return item
     return _make(Token, item)
 

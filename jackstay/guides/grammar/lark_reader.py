@@ -22,7 +22,7 @@ from jackstay.guides.limits import OutOfTimeError
 
 _SPACE = re.compile(r"(?:\s|(?:#|//)[^\n]*+)*+")
 _NAME = r"[A-Za-z_][\w-]*+(?:::(?:_|\w++(?:\([^)]*+\))?))?"
-_DEFINITION = re.compile(rf"[?!]?({_NAME})(?:\.-?\d++)?(\[[^\]\n]*+\])?[ \t]*+:(?!:)")
+_DEFINITION = re.compile(rf"[?!]?({_NAME})(?:\.-?\d++)?[ \t]*+(\[[^\]\n]*+\])?[ \t]*+:(?!:)")
 _REFERENCE = re.compile(_NAME)
 _LITERAL = re.compile(
     r'"(?P<string>(?:[^"\\\n]|\\.)*+)"i?|/(?P<regex>(?:[^/\\]|\\.)++)/[a-z]*+', re.S

@@ -33,18 +33,21 @@ def _find_live(rules: list[Rule]) -> set[Expr]:
 
     def can_finish(expr: Expr, asker: Rule) -> bool:
         tick()
-        if expr.is_regular or expr.is_nullable or expr in live:
-            return expr is not NOTHING
-        match expr:
-            case Seq(items):
-                return all(can_finish(item, asker) for item in items)
-            case Alt(items):
-                return any(can_finish(item, asker) for item in items)
-            case Repeat(item):
-                return can_finish(item, asker)
-            case Rule():
+        if isinstance(expr, Seq):
+            for item in expr.items:
+                if not (item.is_regular or item.is_nullable or can_finish(item, asker)):
+                    return False
+            return True
+        if isinstance(expr, Rule):
+            if expr not in live:
                 waiting[expr].append(asker)
-        return False
+            return expr in live
+        if expr.is_regular or expr.is_nullable:
+            return expr is not NOTHING
+        if isinstance(expr, Repeat):
+            return can_finish(expr.item, asker)
+        assert isinstance(expr, Alt)
+        return any(can_finish(item, asker) for item in expr.items)
 
     untried = list(rules)
     while untried:

@@ -42,13 +42,14 @@ def write_ebnf(root: Expr) -> str:
     return _EbnfWriter().write_grammar(root)
 
 
-class _Writer(ABC):
+class _Writer(dict[Expr, str], ABC):
+    """Holds each expression as it can stand in a sequence, written on first use."""
+
     start: str
     defines: str
 
     def __init__(self) -> None:
         self._lines: list[str] = []
-        self._atoms: dict[Expr, str] = {}
         self._rules: list[Rule] = []
 
     def write_grammar(self, root: Expr) -> str:
@@ -57,20 +58,16 @@ class _Writer(ABC):
             self._lines.append(f"r{number}{self.defines}{self.spell(rule.body)}")
         return "\n".join([first_line, *self._lines, ""])
 
-    def write(self, expr: Expr) -> str:
-        """The expression as it can stand in a sequence."""
-        if (atom := self._atoms.get(expr)) is None:
-            tick()
-            if isinstance(expr, Rule):
-                atom = f"r{len(self._rules)}"
-                self._rules.append(expr)
-            else:
-                atom = self.spell(expr)
-                if isinstance(expr, Alt) or (
-                    len(atom) > _MAX_INLINE_CHARS and isinstance(expr, Seq)
-                ):
-                    atom = self.name("e", atom)
-            self._atoms[expr] = atom
+    def __missing__(self, expr: Expr) -> str:
+        tick()
+        if isinstance(expr, Rule):
+            atom = f"r{len(self._rules)}"
+            self._rules.append(expr)
+        else:
+            atom = self.spell(expr)
+            if isinstance(expr, Alt) or (len(atom) > _MAX_INLINE_CHARS and isinstance(expr, Seq)):
+                atom = self.name("e", atom)
+        self[expr] = atom
         return atom
 
     def name(self, prefix: str, body: str) -> str:
@@ -80,21 +77,21 @@ class _Writer(ABC):
 
     def spell(self, expr: Expr) -> str:
         """The expression as the body of a rule."""
-        match expr:
-            case Text(literal):
-                return _quote(literal)
-            case Seq(items):
-                return " ".join([self.write(item) for item in items]) or '""'
-            case Alt(items):
-                return " | ".join([self.write(item) for item in items])
-            case Repeat(item, low, high):
-                atom = self.write(item)
-                if isinstance(item, Seq | Repeat | Text | Token):
-                    atom = self.name("e", atom)
-                return atom + _spell_counts(low, high)
-            case Rule():
-                return self.write(expr)
-        return self.spell_terminal(expr)
+        if isinstance(expr, Seq):
+            return " ".join(map(self.__getitem__, expr.items)) or '""'
+        if isinstance(expr, Text):
+            return self.spell_text(expr.text)
+        if isinstance(expr, Alt):
+            return " | ".join(map(self.__getitem__, expr.items))
+        if isinstance(expr, Repeat):
+            atom = self[expr.item]
+            if isinstance(expr.item, (Seq, Repeat, Text, Token)):
+                atom = self.name("e", atom)
+            return atom + _spell_counts(expr.low, expr.high)
+        return self[expr] if isinstance(expr, Rule) else self.spell_terminal(expr)
+
+    @abstractmethod
+    def spell_text(self, literal: str) -> str: ...
 
     @abstractmethod
     def spell_terminal(self, expr: Expr) -> str: ...
@@ -104,15 +101,17 @@ class _EbnfWriter(_Writer):
     start = "root"
     defines = " ::= "
 
-    def spell(self, expr: Expr) -> str:
+    def spell_text(self, literal: str) -> str:
         # xgrammar 0.1 has no token for NUL, and silently cuts a literal there.
-        if (isinstance(expr, Text) and "\0" in expr.text) or expr is _NUL:
+        if "\0" in literal:
             raise GuideError("xgrammar cannot produce the NUL character, which the guide asks for")
-        return super().spell(expr)
+        return _quote(literal)
 
     def spell_terminal(self, expr: Expr) -> str:
         if isinstance(expr, Token):
-            return self.write(expr.item)
+            return self[expr.item]
+        if expr is _NUL:
+            return self.spell_text("\0")
         assert isinstance(expr, Chars), "EBNF has no intersections"
         return _spell_class(_align_with_utf8(expr.ranges))
 
@@ -126,10 +125,8 @@ class _LarkWriter(_Writer):
         self._split_texts = split_texts
         self._terminals: dict[Expr, str] = {}
 
-    def spell(self, expr: Expr) -> str:
-        if self._split_texts and isinstance(expr, Text):
-            return " ".join(map(_quote, expr.text))
-        return super().spell(expr)
+    def spell_text(self, literal: str) -> str:
+        return " ".join(map(_quote, literal)) if self._split_texts else _quote(literal)
 
     def spell_terminal(self, expr: Expr) -> str:
         """A name. One regex is much quicker for llguidance to read than a terminal of parts."""
@@ -139,8 +136,8 @@ class _LarkWriter(_Writer):
         return self._terminals[expr]
 
     def _define_terminal(self, expr: Expr) -> str:
-        if isinstance(expr, Text):
-            return _quote(expr.text)
+        if literals := _spell_literals(expr):
+            return literals
         if regex := _spell_regex(expr):
             return f"/{regex}/"
         write = self.spell_terminal
@@ -161,7 +158,15 @@ class _LarkWriter(_Writer):
         return " & ".join([*map(write, expr.includes), *(f"~{write(i)}" for i in expr.excludes)])
 
 
-@lru_cache(maxsize=4096)
+def _spell_literals(expr: Expr) -> str | None:
+    """A text or a choice of texts, as an enum is, needs no regex."""
+    inner = expr.item if isinstance(expr, Token) else expr
+    options = inner.items if isinstance(inner, Alt) else (inner,)
+    literals = [_quote(option.text) for option in options if isinstance(option, Text)]
+    return " | ".join(literals) if len(literals) == len(options) else None
+
+
+@lru_cache(maxsize=2048)
 def _spell_regex(expr: Expr) -> str | None:
     """None if it is too large or has an intersection."""
     tick()
@@ -190,6 +195,7 @@ def _quote(literal: str) -> str:
     return encode_basestring(literal).replace("\x7f", r"\u007f")
 
 
+@lru_cache(maxsize=256)
 def _spell_counts(low: int, high: int | None) -> str:
     counts = f"{{{low},{'' if high is None else high}}}"
     return {"{0,}": "*", "{1,}": "+", "{0,1}": "?"}.get(counts, counts)

@@ -1,8 +1,10 @@
 """From a schema to a grammar."""
 
 import itertools
-import json
 from collections.abc import Iterator
+from functools import lru_cache
+from json.encoder import encode_basestring
+from typing import Any
 
 from jackstay.errors import GuideError
 from jackstay.guides.compiled import Keyword
@@ -24,6 +26,9 @@ from jackstay.guides.schema.shape import ALL_TYPES, Nodes, Scalar, Shape
 from jackstay.guides.schema.strings import Language, read_language
 
 _MAX_OVERLAPPING_PATTERNS = 4
+_ANY_KEY = Language()
+_LEAF_TYPES = ("string", "integer", "number", "boolean", "null")
+_LEAF_KEYWORDS = frozenset(("type", "format", "minLength", "maxLength", "minimum", "maximum"))
 
 
 class SchemaBuilder:
@@ -52,18 +57,27 @@ class SchemaBuilder:
 
     def _build_value(self, nodes: Nodes) -> Expr:
         nodes = self._normalizer.simplify(nodes)
-        if nodes not in self._values:
-            place = nodes[0].place if nodes else "#"
-            options = []
-            for shape in map(self._imply_type, self._normalizer.normalize(nodes)):
-                self.unmasked += [origin for types, origin in shape.unmasked if types & shape.types]
-                options.append(self._scalars.build(shape, place))
-                if "array" in shape.types or "object" in shape.types:
-                    options.append(rule := Rule())
-                    self._rules.append(rule)
-                    self._unbuilt.append((rule, shape, place))
-            self._values[nodes] = alt(*options)
-        return self._values[nodes]
+        if (value := self._values.get(nodes)) is None:
+            value = self._values[nodes] = self._recall_leaf(nodes) or self._build_shapes(nodes)
+        return value
+
+    def _recall_leaf(self, nodes: Nodes) -> Expr | None:
+        keywords = nodes[0].keywords if len(nodes) == 1 and self._scalars.has_lexer else {}
+        is_leaf = keywords.get("type") in _LEAF_TYPES and _LEAF_KEYWORDS.issuperset(keywords)
+        return _build_leaf(*keywords.items()) if is_leaf else None
+
+    def _build_shapes(self, nodes: Nodes) -> Expr:
+        place = nodes[0].place if nodes else "#"
+        options = []
+        for shape in map(self._imply_type, self._normalizer.normalize(nodes)):
+            self.unmasked += [origin for types, origin in shape.unmasked if types & shape.types]
+            if (scalars := self._scalars.build(shape, place)) is not NOTHING:
+                options.append(scalars)
+            if "array" in shape.types or "object" in shape.types:
+                options.append(rule := Rule())
+                self._rules.append(rule)
+                self._unbuilt.append((rule, shape, place))
+        return alt(*options)
 
     def _imply_type(self, shape: Shape) -> Shape:
         """Whoever lists properties or items and forgets `type` means an object or an array."""
@@ -111,14 +125,14 @@ class SchemaBuilder:
 
     def _build_object(self, shape: Shape, place: str) -> Expr:
         keys, required = shape.list_keys(), set(shape.required)
-        languages = self._list_key_languages(shape)
+        languages = self._list_key_languages(shape) if shape.key_schemas else [_ANY_KEY]
         names = [language.build_automaton() for language in languages if shape.key_schemas]
         members = []
         for key in keys:
             is_allowed = not shape.key_schemas or any(name.matches(key) for name in names)
             value = self._build_value(shape.find_member_schemas(key)) if is_allowed else NOTHING
             if value is not NOTHING or key in required:
-                label = text(f"{json.dumps(key, ensure_ascii=False)}: ")
+                label = text(f"{encode_basestring(key)}: ")
                 members.append(Member(seq(label, value), key in required))
         extra = alt(*self._list_extra_members(shape, keys, languages, place))
 
@@ -210,3 +224,11 @@ class SchemaBuilder:
     def _is_dead(self, nodes: Nodes) -> bool:
         value = self._values.get(nodes)
         return value is NOTHING or (isinstance(value, Rule) and value.body is NOTHING)
+
+
+@lru_cache(maxsize=512)
+def _build_leaf(*keywords: tuple[str, Any]) -> Expr | None:
+    """Most parts of real schemas are the same few scalars. None if it is more than a lexeme."""
+    builder = SchemaBuilder(document := Document(dict(keywords), 2020), False, has_lexer=True)
+    leaf = builder._build_shapes((document.root,))
+    return leaf if leaf.is_regular and not builder.unmasked else None

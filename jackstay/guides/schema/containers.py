@@ -83,18 +83,21 @@ def join_in_any_order(members: list[Member], extra: Expr, least: int) -> list[Ru
     free = alt(*(expr for expr, needed in members if not is_small and not needed), extra)
     shared = [] if free is NOTHING else [free := Rule(free)]
     frees = repeat(seq(COMMA, free))
+    if not tracked:
+        return [Rule(alt(NOTHING if least else EMPTY, seq(free, frees))), *shared]
     steps = [Rule(seq(member.expr, frees)) for member in tracked]
+    later_steps = [seq(COMMA, step) for step in steps]
     is_ordered = len(tracked) > _MAX_TRACKED_MEMBERS
     required = sum(member.is_required << index for index, member in enumerate(tracked))
 
     def find_moves(used: int | None) -> Iterator[tuple[Expr, int | None]]:
         if used is None:
             yield seq(free, frees), 0
-        comma, used = (EMPTY, 0) if used is None else (COMMA, used)
+        labels, used = (steps, 0) if used is None else (later_steps, used)
         first = used.bit_length() if is_ordered else 0
-        for index, step in enumerate(steps[first : first + 1] if is_ordered else steps, first):
+        for index, label in enumerate(labels[first : first + 1] if is_ordered else labels, first):
             if not used >> index & 1:
-                yield seq(comma, step), used | 1 << index
+                yield label, used | 1 << index
 
     def accepts(used: int | None) -> bool:
         return not (least or required) if used is None else used & required == required

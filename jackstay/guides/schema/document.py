@@ -1,6 +1,7 @@
 """A schema's parts, each with its place and its draft, and what their references lead to."""
 
 import json
+import math
 from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote, urldefrag, urljoin
@@ -20,6 +21,7 @@ _NAMED_SCHEMAS = frozenset(
     ["properties", "patternProperties", "definitions", "$defs", "dependencies", "dependentSchemas"]
 )
 _DATA = frozenset(("enum", "const", "default", "examples"))
+_CONTAINERS = (dict, list)
 _SINCE_DRAFT = {
     **dict.fromkeys(("const", "contains", "propertyNames"), 6),
     **dict.fromkeys(("if", "then", "else"), 7),
@@ -27,37 +29,56 @@ _SINCE_DRAFT = {
     **dict.fromkeys(("unevaluatedProperties", "unevaluatedItems", "$recursiveRef"), 2019),
     **dict.fromkeys(("prefixItems", "$dynamicRef"), 2020),
 }
-CONSTRAINTS = frozenset(
+_APPLICATORS = frozenset(
     [
-        *("$ref", "type", "enum", "allOf", "anyOf", "oneOf", "not"),
-        *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
-        *("minLength", "maxLength", "pattern", "format"),
-        *("items", "additionalItems", "minItems", "maxItems", "uniqueItems"),
-        *("properties", "patternProperties", "additionalProperties", "required"),
-        *("minProperties", "maxProperties", "dependencies", *_SINCE_DRAFT),
+        *(*REFERENCES, "allOf", "anyOf", "oneOf", "not", "if", "then", "else"),
+        *("items", "prefixItems", "additionalItems", "contains", "unevaluatedItems"),
+        *("properties", "patternProperties", "additionalProperties", "unevaluatedProperties"),
+        *("propertyNames", "dependencies", "dependentSchemas"),
     ]
 )
+"""The keywords that lead to other schemas."""
+CONSTRAINTS = _APPLICATORS.union(
+    ("type", "enum", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+    ("minLength", "maxLength", "pattern", "format", "minItems", "maxItems", "uniqueItems"),
+    ("required", "minProperties", "maxProperties", *_SINCE_DRAFT),
+)
+CONSTRAINTS_OF = {
+    draft: frozenset(key for key in CONSTRAINTS if _SINCE_DRAFT.get(key, 0) <= draft)
+    for draft in DRAFTS.values()
+}
 
 
 def refuse_constant(constant: str) -> None:
     raise ValueError(f"{constant} is not a JSON value")
 
 
+def _parse_finite(literal: str) -> float:
+    if math.isinf(number := float(literal)):
+        raise GuideError(f"the number {literal[:50]} is too large for a float")
+    return number
+
+
+_DECODER = json.JSONDecoder(parse_float=_parse_finite, parse_constant=refuse_constant)
+
+
 def load_json(source: str, what: str) -> Any:
     """Parse the JSON of a guide, within the limit on nesting."""
     try:
-        value = json.loads(source, parse_constant=refuse_constant)
+        value = _DECODER.decode(source)
         if "\\ud" in source or "\\uD" in source:
             json.dumps(value, ensure_ascii=False).encode()
     except ValueError as error:
         raise GuideError(f"{what} is not valid JSON: {error}") from None
-    level = [value]
+    if source.count("{") + source.count("[") <= MAX_NESTING:
+        return value
+    level = [[value]]
     for _ in range(MAX_NESTING + 1):
         level = [
             part
             for parent in level
-            if isinstance(parent, dict | list)
             for part in (parent.values() if isinstance(parent, dict) else parent)
+            if isinstance(part, _CONTAINERS)
         ]
         if not level:
             return value
@@ -66,7 +87,7 @@ def load_json(source: str, what: str) -> Any:
 
 def find_draft(schema: Any) -> int | None:
     uri = schema.get("$schema") if isinstance(schema, dict) else None
-    return next((draft for name, draft in DRAFTS.items() if name in str(uri)), None)
+    return next((DRAFTS[name] for name in DRAFTS if name in str(uri)), None) if uri else None
 
 
 class Node:
@@ -88,18 +109,18 @@ class Node:
 
     def _read_keywords(self) -> None:
         schema = self.schema
-        if "$schema" in schema and ("$id" in schema or "id" in schema):
+        has_identifier = "$id" in schema or "id" in schema
+        if has_identifier and "$schema" in schema:
             self.draft = find_draft(schema) or self.draft
         if self.draft <= 7 and isinstance(schema.get("$ref"), str):
-            self.keywords = {"$ref": schema["$ref"]}
+            self.keywords["$ref"] = schema["$ref"]
             return
-        if self.identifier:
+        if has_identifier and self.identifier:
             self.base = _join(self.base, self.identifier)[0]
-        self.keywords = {
-            key: value
-            for key, value in schema.items()
-            if key in CONSTRAINTS and _SINCE_DRAFT.get(key, 0) <= self.draft
-        }
+        known = CONSTRAINTS_OF[self.draft]
+        for key in schema:
+            if key in known:
+                self.keywords[key] = schema[key]
 
     @property
     def identifier(self) -> str:
@@ -136,7 +157,7 @@ class Node:
         """The objects directly under these keywords that may be schemas."""
         parts = []
         for key, value in keywords.items():
-            if key in _DATA or not isinstance(value, dict | list):
+            if not isinstance(value, _CONTAINERS) or key in _DATA:
                 continue
             if isinstance(value, dict) and key not in _NAMED_SCHEMAS:
                 parts.append(self.child(key))
@@ -156,29 +177,26 @@ class Node:
 class Document:
     def __init__(self, schema: Any, draft: int) -> None:
         self.root = Node(schema, "#", draft, "", is_made=False)
-        self._patterns: dict[str, Regex] = {}
+        self.read_pattern = _Patterns().read
+        self._targets: dict[tuple[str, str], Node] = {}
 
     @lazy
     def _named(self) -> dict[tuple[str, str], Node]:
         """The nodes that have a URI or an anchor."""
         return _index(self.root)
 
-    @lazy
-    def _by_identity(self) -> dict[int, Node]:
-        return {id(node.schema): node for node in self.root.walk()}
-
     def resolve(self, node: Node, keyword: str = "$ref") -> Node:
         """The target of a reference, which must lie in this document."""
-        if keyword not in node.rewrites:
-            reference = node.keywords[keyword]
+        reference = node.keywords[keyword]
+        if (key := (node.base, reference)) not in self._targets:
             try:
-                node.rewrites[keyword] = self._find(*_join(node.base, reference))
+                self._targets[key] = self._find(*_join(node.base, reference))
             except (LookupError, TypeError, ValueError, jsonschema_rs.ReferencingError):
                 raise GuideError(
                     f"bad schema at {node.place}: {keyword} {reference} leads to nothing in the "
                     "schema (files and URLs are never opened)"
                 ) from None
-        return node.rewrites[keyword]
+        return self._targets[key]
 
     def _find(self, uri: str, fragment: str) -> Node:
         if uri.startswith(_METASCHEMA_HOSTS) and (uri, "") not in self._named:
@@ -186,39 +204,50 @@ class Document:
             self._named.update({(uri, ""): metaschema} | _index(metaschema))
         if fragment and not fragment.startswith("/"):
             return self._named[uri, fragment]
-        resource = self.root if uri == self.root.base else self._named[uri, ""]
-        target = resource.schema
-        path: list[str | int] = []
-        for step in unquote(fragment).split("/")[1:]:
-            name = step.replace("~1", "/").replace("~0", "~")
-            path.append(int(name) if isinstance(target, list) else name)
-            target = target[path[-1]]
-        if not isinstance(target, dict | bool):
+        node = self.root if uri == self.root.base else self._named[uri, ""]
+        steps = (s.replace("~1", "/").replace("~0", "~") for s in unquote(fragment).split("/")[1:])
+        # In the same strides as `list_parts`, so that each part has one node.
+        for step in steps:
+            key = int(step) if isinstance(node.schema, list) else step
+            is_list = isinstance(node.schema[key], list)
+            if (is_list or key in _NAMED_SCHEMAS) and (inner := next(steps, None)) is not None:
+                node = node.child(key, int(inner) if is_list else inner)
+            else:
+                node = node.child(key)
+        if not isinstance(node.schema, dict | bool):
             raise TypeError
-        return self._by_identity.get(id(target)) or resource.child(*path)
+        return node
 
     def list_reachable(self) -> list[Node]:
         """The parts that can apply to a value, which unused definitions cannot."""
-        nodes = {self.root: None}
-        stack = [self.root]
-        while stack:
-            node = stack.pop()
-            parts = node.list_parts(node.keywords) if node.keywords else []
-            references = [key for key in REFERENCES if isinstance(node.keywords.get(key), str)]
-            parts += [self.resolve(node, key) for key in references]
-            stack += [part for part in parts if part not in nodes]
-            nodes.update(dict.fromkeys(parts))
-        return list(nodes)
+        nodes, seen = [self.root], {self.root}
+        for node in nodes:
+            if _APPLICATORS.isdisjoint(keywords := node.keywords):
+                continue
+            parts = node.list_parts(keywords)
+            for key in REFERENCES:
+                if isinstance(keywords.get(key), str):
+                    parts.append(self.resolve(node, key))
+            nodes += [part for part in dict.fromkeys(parts) if part not in seen]
+            seen.update(parts)
+        return nodes
 
-    def read_pattern(self, source: str, place: str) -> Regex:
-        if source not in self._patterns:
+
+class _Patterns:
+    """The regexes of one schema, each read once."""
+
+    def __init__(self) -> None:
+        self._regexes: dict[str, Regex] = {}
+
+    def read(self, source: str, place: str) -> Regex:
+        if source not in self._regexes:
             try:
-                self._patterns[source] = read_regex(source)
+                self._regexes[source] = read_regex(source)
             except OutOfTimeError:
                 raise
             except GuideError as error:
                 raise GuideError(f"bad schema at {place}: {error}") from None
-        return self._patterns[source]
+        return self._regexes[source]
 
 
 def _index(root: Node) -> dict[tuple[str, str], Node]:

@@ -81,13 +81,24 @@ _MASKS = {
     "relative-json-pointer": rf"(0|[1-9]\d*)(#|{_POINTER})",
 }
 
+_VERSIONED_UUIDS = {
+    f"uuid{n}": f"{_HEX}{{8}}-{_HEX}{{4}}-{n}{_HEX}{{3}}-[89abAB]{_HEX}{{3}}-{_HEX}{{12}}"
+    for n in (1, 3, 4, 5, 6, 7, 8)
+}
+"""Pydantic's own formats."""
+
 KNOWN_FORMATS: dict[str, Callable[[str], bool]] = {
     name: jsonschema_rs.Draft202012Validator({"format": name}, validate_formats=True).is_valid
     for name in (*_MASKS, "regex")
 }
 """Asserted in every draft, also those from before the format was named."""
+KNOWN_FORMATS |= {
+    name: jsonschema_rs.Draft202012Validator({"pattern": f"^{mask}$"}).is_valid
+    for name, mask in _VERSIONED_UUIDS.items()
+}
 
 
 @cache
 def find_format_mask(name: str) -> Expr | None:
-    return read_regex(_MASKS[name]).whole if name in _MASKS else None
+    mask = _MASKS.get(name) or _VERSIONED_UUIDS.get(name)
+    return read_regex(mask).whole if mask else None

@@ -37,6 +37,8 @@ class Normalizer:
 
     def simplify(self, nodes: Nodes) -> Nodes:
         """Follow bare references and drop what says nothing, so that equal schemas meet."""
+        if len(nodes) == 1 and nodes[0].keywords and "$ref" not in nodes[0].keywords:
+            return nodes
         kept: dict[Node, None] = {}
         for node in nodes:
             followed = set()
@@ -108,14 +110,14 @@ class Normalizer:
 
     def _enumerate(self, shapes: list[Shape], node: Node, keyword: str) -> list[Shape]:
         values = node.keywords[keyword] if keyword == "enum" else [node.keywords[keyword]]
-        scalars = dict.fromkeys(Scalar.of(v) for v in values if not isinstance(v, dict | list))
+        scalars = {Scalar.of(v): None for v in values if not isinstance(v, (dict, list))}
         results = []
-        if compound := [describe_value(v) for v in values if isinstance(v, dict | list)]:
+        if compound := [describe_value(v) for v in values if isinstance(v, (dict, list))]:
             options = node.make(keyword, {"anyOf": compound})
             results = self._apply([shape.copy() for shape in shapes], options, ())
         for shape in shapes:
-            known = scalars if shape.values is None else shape.values
-            shape.values = tuple(value for value in known if value in scalars)
+            known = shape.values
+            shape.values = tuple(scalars if known is None else filter(scalars.__contains__, known))
             shape.types &= {value.type for value in shape.values}
         return shapes + results
 
@@ -139,6 +141,8 @@ class Normalizer:
 
     def _settle(self, start: Shape) -> list[Shape]:
         """Apply the conditions of a shape, as far as that does not split it too often."""
+        if not start.conditions:
+            return [start]
         settled: list[Shape] = []
         unsettled = [start]
         while unsettled:

@@ -58,8 +58,6 @@ def spell_range(low: Bound | None, high: Bound | None, decimals: bool, exponents
 
 def _round(bound: Bound, rounding: str) -> Bound:
     """Move a bound inwards, so that what lies inside still does when it is read as a float."""
-    if bound.value.is_infinite():
-        raise GuideError("a bound of the schema is too large for a float")
     if bound.is_open and 0 < abs(bound.value) < 2**53:
         towards = math.inf if rounding == ROUND_CEILING else -math.inf
         bound = Bound(Decimal(repr(math.nextafter(float(bound.value), towards))), is_open=False)

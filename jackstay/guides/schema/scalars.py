@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from fractions import Fraction
+from json.encoder import encode_basestring
 
 from jackstay.guides.compiled import Keyword
 from jackstay.guides.grammar.automaton import Automaton, State, build_rules
@@ -47,6 +48,8 @@ class ScalarBuilder:
     _string_states: dict[bool, dict[State, Rule]] = field(default_factory=dict)
 
     def build(self, shape: Shape, place: str) -> Expr:
+        if shape.types <= {"array", "object"}:
+            return NOTHING
         if shape.values is not None:
             return token(one_of(map(spell, self.list_values(shape))))
         options = [
@@ -65,6 +68,8 @@ class ScalarBuilder:
 
     def list_values(self, shape: Shape) -> list[Scalar]:
         """The listed values that fit the rest of their shape."""
+        if vars(shape).keys() <= {"types", "values"}:
+            return shape.list_values()
         patterns = []
         for regex, must_match, place in shape.patterns:
             if regex.unmasked:
@@ -113,7 +118,7 @@ class ScalarBuilder:
 
     def build_string(self, language: Language, origin: Keyword, suffix: str = "") -> Expr:
         """A quoted string and then `suffix`. `origin` is blamed if it comes out loose."""
-        if (language, suffix) not in self._strings:
+        if (string := self._strings.get((language, suffix))) is None:
             if language.is_empty():
                 string = NOTHING
             elif self.has_lexer and _is_costly_to_count(language):
@@ -124,7 +129,7 @@ class ScalarBuilder:
             else:
                 string = seq(_QUOTE, self._write_out(language, origin), text(suffix))
             self._strings[language, suffix] = string
-        return self._strings[language, suffix]
+        return string
 
     def _write_out(self, language: Language, origin: Keyword) -> Expr:
         """The rest of a string after its quote, loosened until it has few enough states.
@@ -181,7 +186,7 @@ def _spell_content(language: Language) -> Expr:
 
 
 def spell(scalar: Scalar) -> str:
-    return json.dumps(scalar.value, ensure_ascii=False)
+    return encode_basestring(scalar.value) if scalar.type == "string" else json.dumps(scalar.value)
 
 
 def _is_within(number: Decimal, low: Bound | None, high: Bound | None) -> bool:

@@ -12,6 +12,7 @@ from jackstay.guides.schema.document import Node
 NUMBERS = frozenset(("integer", "fraction"))
 """A fraction is a number that is not an integer, so that no two types share a value."""
 ALL_TYPES = NUMBERS | {"null", "boolean", "string", "array", "object"}
+_TYPES = {str: "string", bool: "boolean", type(None): "null"}
 
 Nodes = tuple[Node, ...]
 """Schemas that all apply to one value."""
@@ -25,9 +26,7 @@ class Scalar(NamedTuple):
 
     @classmethod
     def of(cls, value: Any) -> "Scalar":
-        if value is None or isinstance(value, bool | str):
-            return cls({bool: "boolean", str: "string"}.get(type(value), "null"), value)
-        return cls("fraction" if value % 1 else "integer", value)
+        return cls(_TYPES.get(type(value)) or ("fraction" if value % 1 else "integer"), value)
 
 
 class Bound(NamedTuple):
@@ -58,7 +57,10 @@ class MemberRule:
     def find_schemas(self, key: str) -> list[Node]:
         """The schemas that name this key or have a pattern for it."""
         found = [self.properties[key]] if key in self.properties else []
-        return found + [node for keys, node in self.patterns.values() if keys.matches(key)]
+        for keys, node in self.patterns.values():
+            if keys.matches(key):
+                found.append(node)
+        return found
 
 
 class Condition(NamedTuple):

@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
+from json.encoder import encode_basestring
 
 from jackstay.guides.compiled import Keyword
 from jackstay.guides.grammar.automaton import Automaton, holds
@@ -156,11 +157,11 @@ def _count_in_place(expr: Expr, low: int, high: int | None) -> Expr | None:
     return seq(*items)
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=2048)
 def escape(expr: Expr) -> Expr:
     """Spell each character in the one way that `json.dumps` does."""
     if isinstance(expr, Text):
-        return text(json.dumps(expr.text, ensure_ascii=False)[1:-1])
+        return text(encode_basestring(expr.text)[1:-1])
     if not isinstance(expr, Chars):
         return rewrite(expr, escape)
     plain = chars(complement((*complement(expr.ranges), *_MUST_ESCAPE)))

@@ -2,16 +2,13 @@
 
 import itertools
 import json
-import math
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable
 from decimal import Decimal
-from typing import Any
+from typing import Any, NamedTuple
 
 import jsonschema_rs
 
 from jackstay.errors import CheckFailedError, GuideError
-from jackstay.guides.grammar.regex_reader import read_regex
 from jackstay.guides.limits import OutOfTimeError, check_time, compute_time_left_s
 from jackstay.guides.patterns import Pattern
 from jackstay.guides.schema.document import (
@@ -22,6 +19,7 @@ from jackstay.guides.schema.document import (
     load_json,
     refuse_constant,
 )
+from jackstay.guides.schema.drafts import list_readings, loses_keywords
 from jackstay.guides.schema.formats import KNOWN_FORMATS
 
 _VALIDATORS: dict[int, Any] = {
@@ -46,9 +44,11 @@ _BRANCHING = frozenset(
     )
 )
 """The keywords with which one value can be visited more than once."""
+_PREPARED = _BRANCHING | {"format", "pattern"}
 _PATTERN_OPTIONS = jsonschema_rs.FancyRegexOptions(backtrack_limit=100_000)
-_MAX_FLOAT_CHARS = 16
 _MAX_MESSAGE_CHARS = 300
+
+_Members = list[tuple[str, Any]]
 
 
 class _Clock:
@@ -62,19 +62,34 @@ class _Clock:
             raise ValueError("out of time")
 
 
+class _PatternKeyword(NamedTuple):
+    """Stands in for the library's own, so that masks and check read a regex alike."""
+
+    source: str
+    pattern: Pattern
+
+    def validate(self, instance: Any) -> None:
+        if isinstance(instance, str) and not self.pattern.is_in(instance):
+            raise ValueError(f"{json.dumps(instance)} does not match {self.source}")
+
+
 class SchemaValidator:
-    """Without `$schema`, a schema is read in the newest draft in which it is well formed."""
+    """A schema that is malformed in its draft is read in an older one, if that loses nothing."""
 
     def __init__(self, source: str) -> None:
         schema = load_json(source, "the schema")
         if not isinstance(schema, dict | bool):
             raise GuideError("a schema must be a JSON object")
         errors = []
-        for draft in _list_readings(schema):
-            self.document = Document(schema, draft)
+        meant = find_draft(schema) or 2020
+        for draft in list_readings(schema):
+            document = Document(schema, draft)
             try:
-                self._validator = self._build(draft)
-                return
+                nodes = document.list_reachable()
+                if draft == meant or not any(loses_keywords(node, meant) for node in nodes):
+                    self._validator = self._build(document, nodes, draft)
+                    self._schema, self._draft, self._documents = schema, draft, [document]
+                    return
             except jsonschema_rs.ValidationError as error:
                 problem = _explain(error)
                 if error.instance_path[-1:] == ["type"] and error.kind.name == "anyOf":
@@ -86,33 +101,35 @@ class SchemaValidator:
             check_time()
         raise GuideError(errors[0])
 
-    def _build(self, draft: int) -> Any:
-        document = self.document
-        patterns: dict[str, Pattern] = {}
+    def take_document(self) -> Document:
+        """Not kept: the nodes of a full cache would stall the garbage collector."""
+        try:
+            return self._documents.pop()
+        except IndexError:
+            return Document(self._schema, self._draft)
 
-        class PatternKeyword:
-            """Stands in for the library's own, so that masks and check read a regex alike."""
+    def _build(self, document: Document, nodes: list[Node], draft: int) -> Any:
+        patterns: dict[str, _PatternKeyword] = {}
+        read_pattern = document.read_pattern
 
-            def __init__(self, _parent: Any, source: str, path: list[str | int]) -> None:
-                self._source = source
-                if source not in patterns:
-                    parsed = document.read_pattern(source, _point(path))
-                    patterns[source] = Pattern(parsed, whole=False)
+        def make_pattern(_parent: Any, source: str, path: list[str | int]) -> _PatternKeyword:
+            if source not in patterns:
+                parsed = read_pattern(source, _point(path))
+                patterns[source] = _PatternKeyword(source, Pattern(parsed, whole=False))
+            return patterns[source]
 
-            def validate(self, instance: Any) -> None:
-                if isinstance(instance, str) and not patterns[self._source].is_in(instance):
-                    raise ValueError(f"{json.dumps(instance)} does not match {self._source}")
-
-        key_patterns = set()
-        for node in document.list_reachable():
-            if not node.keywords.keys().isdisjoint(_BRANCHING):
+        key_patterns, formats = set(), {}
+        for node in nodes:
+            if _PREPARED.isdisjoint(keywords := node.keywords):
+                continue
+            if not _BRANCHING.isdisjoint(keywords):
                 node.schema[_CLOCK_KEYWORD] = True
-            if isinstance(source := node.keywords.get("pattern"), str):
-                document.read_pattern(source, f"{node.place}/pattern")
-            if isinstance(sources := node.keywords.get("patternProperties"), dict):
-                key_patterns |= {
-                    s for s in sources if document.read_pattern(s, node.place).unmasked
-                }
+            if isinstance(name := keywords.get("format"), str) and name in KNOWN_FORMATS:
+                formats[name] = KNOWN_FORMATS[name]
+            if isinstance(source := keywords.get("pattern"), str):
+                read_pattern(source, f"{node.place}/pattern")
+            if isinstance(sources := keywords.get("patternProperties"), dict):
+                key_patterns |= {s for s in sources if read_pattern(s, node.place).unmasked}
         self._key_probes = [
             _VALIDATORS[2020]({"pattern": source}, pattern_options=_PATTERN_OPTIONS)
             for source in key_patterns
@@ -121,13 +138,26 @@ class SchemaValidator:
             document.root.schema,
             offline=True,
             validate_formats=True,
-            formats=KNOWN_FORMATS,
-            keywords={"pattern": PatternKeyword, _CLOCK_KEYWORD: _Clock},
+            formats=formats,
+            keywords={"pattern": make_pattern, _CLOCK_KEYWORD: _Clock},
             pattern_options=_PATTERN_OPTIONS,
         )
 
     def check(self, text: str) -> None:
-        value = _parse_reply(text, self._probe_keys if self._key_probes else None)
+        has_repeats = False
+
+        def keep_last(members: _Members) -> dict[str, Any]:
+            nonlocal has_repeats
+            self._probe_keys(value := dict(members))
+            has_repeats |= len(value) < len(members)
+            return value
+
+        self._validate(_parse_reply(text, keep_last))
+        if has_repeats:
+            # Of a key that comes twice, some parsers keep the first value.
+            self._validate(_parse_reply(text, lambda members: dict(reversed(members))))
+
+    def _validate(self, value: Any) -> None:
         try:
             self._validator.validate(value)
         except jsonschema_rs.ValidationError as error:
@@ -140,7 +170,7 @@ class SchemaValidator:
         except ValueError as error:
             raise CheckFailedError(f"the text cannot be checked: {error}") from None
 
-    def _probe_keys(self, members: dict[str, Any]) -> dict[str, Any]:
+    def _probe_keys(self, members: dict[str, Any]) -> None:
         """Under `patternProperties`, the library takes a regex that gave up for a mismatch."""
         for probe, key in itertools.product(self._key_probes, members):
             if compute_time_left_s() < 0 or any(
@@ -148,50 +178,19 @@ class SchemaValidator:
                 for error in probe.iter_errors(key)
             ):
                 raise OutOfTimeError("a regex of `patternProperties` takes too long on a key")
-        return members
 
 
-def _list_readings(schema: Any) -> Iterator[int]:
-    """The drafts to try, with the schema mended in place when they have all failed."""
-    drafts = list(_VALIDATORS)
-    if declared := find_draft(schema):
-        # Drafts 4 to 7 mean the same by what they share, and real schemas mix them.
-        drafts = [declared, *(each for each in (7, 6, 4) if declared <= 7 and each != declared)]
-    if isinstance(schema, dict):
-        schema.pop("$schema", None)
-    yield from drafts
-    if isinstance(schema, dict) and _mend(list(Document(schema, 2020).root.walk())):
-        yield from drafts
-
-
-def _mend(nodes: list[Node]) -> bool:
-    """Undo two slips that other validators put up with. True if there were any."""
-    num_mended = 0
-    for node in nodes:
-        # Tools that bundle schemas often leave an id on each part, and still refer from the root.
-        for key in ("id", "$id") if node is not nodes[0] else ():
-            if isinstance(node.schema.get(key), str) and not node.schema[key].startswith("#"):
-                del node.schema[key]
-                num_mended += 1
-        # The library refuses needless escapes and the like, which `pattern` never shows it.
-        patterns = node.schema.get("patternProperties")
-        for source in list(patterns) if isinstance(patterns, dict) else ():
-            if not KNOWN_FORMATS["regex"](source):
-                with suppress(GuideError):
-                    plain = read_regex(source).plain.replace(r"(?:\A)", "^").replace(r"(?:\z)", "$")
-                    patterns[plain] = patterns.pop(source)
-                    num_mended += 1
-    return num_mended > 0
-
-
-def _parse_reply(text: str, object_hook: Callable[[dict[str, Any]], Any] | None) -> Any:
+def _parse_reply(text: str, make_object: Callable[[_Members], Any]) -> Any:
     def parse_float(literal: str) -> float | Decimal:
-        fits = len(literal) <= _MAX_FLOAT_CHARS and math.isfinite(float(literal))
-        return float(literal) if fits else Decimal(literal)
+        number, exact = float(literal), Decimal(literal)
+        return number if Decimal(repr(number)) == exact else exact
 
     try:
         return json.loads(
-            text, object_hook=object_hook, parse_float=parse_float, parse_constant=refuse_constant
+            text,
+            object_pairs_hook=make_object,
+            parse_float=parse_float,
+            parse_constant=refuse_constant,
         )
     except (ValueError, ArithmeticError, RecursionError) as error:
         raise CheckFailedError(f"the text is not valid JSON: {error}") from None

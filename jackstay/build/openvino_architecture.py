@@ -65,7 +65,7 @@ def _rope_frequencies(config: dict[str, Any], head_size: int) -> list[float]:
 
 def _sliding_windows(config: dict[str, Any]) -> list[int]:
     layers = range(config["num_hidden_layers"])
-    window = config.get("sliding_window") or 0
+    window = config.get("sliding_window", 4096) or 0
     if config["model_type"] == "mistral":
         return [window for _ in layers]
     if not config.get("use_sliding_window"):

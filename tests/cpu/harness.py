@@ -11,7 +11,7 @@ from jackstay.runtimes.protocol import Update
 
 
 def make_runner(engine_dir):
-    return Runner(engine_dir, CpuOptions(kv_cache_mib=128))
+    return Runner(engine_dir, CpuOptions(kv_cache_mib=64))
 
 
 def open_runtime(runner, prefix_cache=True, **options):

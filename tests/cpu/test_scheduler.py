@@ -1,10 +1,14 @@
 import random
+from unittest.mock import Mock
 
 import pytest
 
+from jackstay.errors import ServerError
+from jackstay.runtimes.cpu.decoding import Decoding
 from jackstay.runtimes.cpu.drafts import Drafter
 from jackstay.runtimes.cpu.engine import Engine
 from jackstay.runtimes.cpu.scheduler import StepLimits
+from jackstay.runtimes.protocol import Job
 from tests.cpu.scripted import ScriptedRunner, expected_reply, finish, submit
 
 
@@ -92,6 +96,20 @@ def test_a_full_cache_preempts_the_youngest_job():
     assert engine.scheduler.num_preemptions == 1
     assert list(updates) == [old, young]
     assert updates[young].token_ids == expected_reply(young.job)
+
+
+def test_a_panic_in_one_grammar_fails_only_its_job():
+    class Panic(BaseException):
+        pass
+
+    engine, _ = make_engine()
+    guide = Mock(**{"new_matcher.side_effect": Panic})
+    doomed = Decoding(Job([1], 4, (), guide=guide), ScriptedRunner.num_logits, jump_forward=True)
+    engine.add(doomed)
+    other = submit(engine, [2], 4)
+    updates = finish(engine)
+    assert isinstance(updates[doomed], ServerError)
+    assert updates[other].token_ids == expected_reply(other.job)
 
 
 def test_drafts_save_steps_and_are_dropped_when_they_do_not_pay():

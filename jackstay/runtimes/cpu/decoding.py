@@ -12,24 +12,35 @@ from jackstay.runtimes.cpu.scheduler import Sequence
 from jackstay.runtimes.protocol import Job, Update
 from jackstay.wire import FinishReason
 
+MAX_REPLAYED_TOKENS = 128
+
 
 class Cursor:
     """Tokens, and the grammar's state after them. A fork can run ahead on guesses."""
 
-    def __init__(
-        self, job: Job, tokens: list[int], matcher: Matcher | None, num_logits: int, jumps: bool
-    ) -> None:
+    def __init__(self, job: Job, tokens: list[int], num_logits: int, jumps: bool) -> None:
         self.tokens = tokens
         self.finish_reason: FinishReason | None = None
         self.num_forced = 0
         self._job = job
-        self._matcher = matcher
+        self._matcher: Matcher | None = None
         self._num_logits = num_logits
         self._jumps = jumps
 
+    def start(self) -> None:
+        self._matcher = self._job.guide.new_matcher() if self._job.guide else None
+        self._jump_forward()
+
+    @property
+    def forks_cheaply(self) -> bool:
+        """An xgrammar matcher is forked by replaying the whole reply."""
+        replays = self._job.guide is not None and self._job.guide.engine == "xgrammar"
+        return not replays or len(self.tokens) - len(self._job.prompt) < MAX_REPLAYED_TOKENS
+
     def fork(self) -> "Cursor":
-        matcher = self._matcher and self._matcher.fork()
-        return Cursor(self._job, self.tokens.copy(), matcher, self._num_logits, self._jumps)
+        twin = Cursor(self._job, self.tokens.copy(), self._num_logits, self._jumps)
+        twin._matcher = self._matcher and self._matcher.fork()
+        return twin
 
     def compute_mask(self) -> Mask | None:
         if self._matcher is None:
@@ -44,9 +55,9 @@ class Cursor:
             self.finish_reason = "stop"
         else:
             self._append([token])
-            self.jump_forward()
+            self._jump_forward()
 
-    def jump_forward(self) -> None:
+    def _jump_forward(self) -> None:
         """Append what the grammar forces, and see whether that ends the reply."""
         room = len(self._job.prompt) + self._job.max_tokens - len(self.tokens)
         if self._matcher and self._jumps and room:
@@ -69,11 +80,9 @@ class Decoding:
     def __init__(self, job: Job, num_logits: int, jump_forward: bool) -> None:
         self.job = job
         self.sequence = Sequence(list(job.prompt))
-        matcher = job.guide.new_matcher() if job.guide else None
         # Only the sampler knows bad words, so with them every token goes through it.
         jumps = jump_forward and not job.sampling.bad_words
-        self.cursor = Cursor(job, self.sequence.tokens, matcher, num_logits, jumps)
-        self.cursor.jump_forward()
+        self.cursor = Cursor(job, self.sequence.tokens, num_logits, jumps)
         self.source = CopySource(self.sequence.tokens)
         self._sampler = Sampler(job)
         self._num_reported = len(job.prompt)

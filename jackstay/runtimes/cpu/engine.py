@@ -1,11 +1,14 @@
 """One step of the decode loop: schedule, draft, run the model, sample."""
 
 import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from jackstay.build.openvino_weights import Floats
-from jackstay.errors import JackstayError
+from jackstay.errors import JackstayError, ServerError
 from jackstay.runtimes.cpu.blocks import BlockPool
 from jackstay.runtimes.cpu.decoding import Decoding
 from jackstay.runtimes.cpu.drafts import Drafter, Guess
@@ -18,6 +21,7 @@ from jackstay.runtimes.protocol import Update
 Event = tuple[Decoding, Update | JackstayError]
 MAX_DRAFT_TOKENS = 96
 MAX_DRAFT_S = 0.005
+MAX_START_S = 0.02
 
 
 @dataclass(slots=True)
@@ -49,6 +53,7 @@ class Engine:
         self._drafter = drafter
         self._fairness = Fairness()
         self._decodings: dict[Sequence, Decoding] = {}
+        self._newcomers: deque[Decoding] = deque()
 
     @property
     def is_idle(self) -> bool:
@@ -56,7 +61,7 @@ class Engine:
 
     def add(self, decoding: Decoding) -> None:
         self._decodings[decoding.sequence] = decoding
-        self.scheduler.add(decoding.sequence)
+        self._newcomers.append(decoding)
 
     def remove(self, decoding: Decoding) -> None:
         if self._decodings.pop(decoding.sequence, None):
@@ -64,34 +69,56 @@ class Engine:
             self._fairness.forget(decoding.sequence)
 
     def step(self) -> list[Event]:
-        """A job that goes wrong, say at a dead end of its grammar, fails alone."""
         events: list[Event] = []
+        self._start_newcomers(events)
         turns = []
         for chunk in self.scheduler.schedule(self._fairness.choose_resting(self.scheduler.running)):
             decoding = self._decodings[chunk.sequence]
-            try:
-                with self._fairness.charge(chunk.sequence):
-                    turns.append(_Turn(decoding, chunk, self._plan(decoding, chunk)))
-            except JackstayError as error:
-                events.append((decoding, error))
+            with self._working_for(decoding, events):
+                turns.append(_Turn(decoding, chunk, self._plan(decoding, chunk)))
         for turn, logits in zip(turns, self._run(turns), strict=True):
-            try:
-                with self._fairness.charge(turn.chunk.sequence):
-                    if update := self._settle(turn, logits):
-                        events.append((turn.decoding, update))
-            except JackstayError as error:
-                events.append((turn.decoding, error))
+            with self._working_for(turn.decoding, events):
+                if update := self._settle(turn, logits):
+                    events.append((turn.decoding, update))
         for decoding, event in events:
             if isinstance(event, JackstayError) or event.finish_reason:
                 self.remove(decoding)
         return events
+
+    @contextmanager
+    def _working_for(self, decoding: Decoding, events: list[Event]) -> Iterator[None]:
+        """A job pays for its own time, and fails alone, say at a dead end of its grammar."""
+        try:
+            with self._fairness.charge(decoding.sequence):
+                yield
+        except JackstayError as error:
+            events.append((decoding, error))
+        except BaseException as error:  # A panic in llguidance is no Exception.
+            events.append((decoding, ServerError(f"Decoding failed: {type(error).__name__}")))
+
+    def _start_newcomers(self, events: list[Event]) -> None:
+        deadline = time.thread_time() + MAX_START_S
+        while self._newcomers and time.thread_time() < deadline:
+            decoding = self._newcomers.popleft()
+            if decoding.sequence not in self._decodings:
+                continue
+            with self._working_for(decoding, events):
+                decoding.cursor.start()
+                if decoding.cursor.finish_reason:
+                    events.append((decoding, decoding.take_update()))
+                else:
+                    self.scheduler.add(decoding.sequence)
 
     def _plan(self, decoding: Decoding, chunk: Chunk) -> list[_Decision]:
         if not chunk.sample_offsets:
             return []
         deadline = time.thread_time() + MAX_DRAFT_S
         decisions = [_Decision(chunk.end, decoding.cursor.compute_mask())]
-        if self._drafter and not self._fairness.is_slow(chunk.sequence):
+        if (
+            self._drafter
+            and decoding.cursor.forks_cheaply
+            and not self._fairness.is_slow(chunk.sequence)
+        ):
             self._draft(self._drafter, _Turn(decoding, chunk, decisions), deadline)
         return decisions
 

@@ -58,9 +58,6 @@ class CpuRuntime:
         self._loop = asyncio.get_running_loop()
         self.check_health()
         decoding = Decoding(job, self.num_logits, self._options.jump_forward)
-        if decoding.cursor.finish_reason:
-            yield decoding.take_update()
-            return
         inbox = self._inboxes[decoding] = asyncio.Queue()
         self._orders.put(partial(self._engine.add, decoding))
         is_over = False

@@ -58,7 +58,7 @@ class Scheduler:
     def remove(self, sequence: Sequence) -> None:
         if sequence in self.running:
             self._vacate(sequence)
-        else:
+        elif sequence in self.waiting:
             self.waiting.remove(sequence)
 
     def schedule(self, resting: Container[Sequence] = ()) -> list[Chunk]:

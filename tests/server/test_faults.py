@@ -17,7 +17,7 @@ from tests.server.front_door import HTTP, post, url, wait_for_metrics
 from tests.server.scripted import guided
 
 QUEUE_SIZE = 4
-LONG = {"text_input": "say " + "7" * 390, "max_tokens": 110}
+DRIP = {"text_input": "drip"}
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +64,7 @@ async def leave(server, transport_url, model, request):
     ("model", "protocol", "inputs"),
     [
         *((model, "grpc_url", {"text_input": "wait"}) for model in MODEL_NAMES),
-        *((model, "http_url", LONG) for model in MODEL_NAMES),
+        *((model, "http_url", DRIP) for model in MODEL_NAMES),
         ("ensemble", "http_url", {"text_input": "wait"}),
     ],
 )
@@ -148,16 +148,23 @@ def test_metrics_count_what_happened(server):
     )
 
 
-def test_triton_itself_finishes_its_requests_on_sigterm(repository, background):
+def test_triton_itself_finishes_its_requests_on_sigterm(repository, qwen_tokenizer, background):
     async def over_grpc(server):
         async with open_transport(server.grpc_url, model="ensemble") as transport:
-            return await read_text(transport, Request(**LONG))
+            return await read_text(transport, Request(**DRIP))
 
+    enough = qwen_tokenizer.checkpoint_dir / "enough"
     with serve_repository(repository) as server:
-        replies = background(post, server, LONG, True), background(asyncio.run, over_grpc(server))
+        replies = background(post, server, DRIP, True), background(asyncio.run, over_grpc(server))
         wait_for_metrics(server, queue_depth=2)
         server.triton.send_signal(signal.SIGTERM)
-        assert replies[0].result().text == replies[1].result() == "7" * 110
+        time.sleep(0.5)  # For a Triton that would drop them to do so.
+        enough.touch()
+        try:
+            for text in (replies[0].result().text, replies[1].result()):
+                assert text.lstrip("7") == "."
+        finally:
+            enough.unlink()
 
 
 def test_an_unexpected_fault_fails_one_request_and_logs_no_prompt(server, capfd):

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 JACKSTAY = [sys.executable, "-c", "from jackstay.cli import main; main()"]
+SMALL_CPU = ["--backend=cpu", "--threads=1", "--kv-cache-mib=128"]
+"""For a server of one test: a large cache takes seconds to set up."""
 PORT_FLAGS = ("--http-port", "--grpc-port", "--metrics-port", "--openai-port")
 
 

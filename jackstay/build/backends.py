@@ -26,7 +26,8 @@ def require_tensorrt_llm(backend: Backend, checkpoint: Checkpoint) -> str:
     """The installed version, if it can run this model on this backend."""
     version = machine.tensorrt_llm_version()
     if version is None:
-        raise not_installed(f"The {backend} backend needs TensorRT-LLM, which is not installed.")
+        task = "The pytorch backend" if backend == "pytorch" else "Building an engine"
+        raise not_installed(f"{task} needs TensorRT-LLM, which is not installed.")
     if backend == "pytorch":
         check_pytorch_release(version)
     elif obstacle := _engine_obstacle(checkpoint, version):

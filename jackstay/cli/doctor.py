@@ -29,11 +29,11 @@ def doctor(
         A model repository to check, with its engine. It decides the backend.
     """
     from jackstay.launch.checks import examine
-    from jackstay.launch.needs import Needs, likely_backend
+    from jackstay.launch.needs import Needs
     from jackstay.launch.repository import Repository
 
     if not model_repo:
-        needs = Needs(backend or likely_backend(engine_dir), engine_dir=engine_dir)
+        needs = Needs.of_machine(backend, engine_dir)
     elif backend or engine_dir:
         raise SetupError("--model-repo decides the backend and the engine. Pass it alone.")
     else:

@@ -5,6 +5,7 @@ from functools import cached_property
 from pathlib import Path
 
 from jackstay.build import machine
+from jackstay.build.backends import is_cpu_engine
 from jackstay.build.engine_config import EngineConfig
 from jackstay.build.options import Backend
 from jackstay.launch.repository import Repository, parameter
@@ -52,6 +53,12 @@ class Needs:
             reuses_kv_cache=reuses_kv_cache,
         )
 
+    @classmethod
+    def of_machine(cls, backend: Backend | None, engine_dir: Path | None) -> "Needs":
+        if engine_dir and is_cpu_engine(engine_dir):
+            return cls(backend or "cpu")
+        return cls(backend or _likely_backend(engine_dir), engine_dir=engine_dir)
+
     @cached_property
     def engine(self) -> EngineConfig | None:
         return EngineConfig.read(self.engine_dir) if self.engine_dir else None
@@ -71,7 +78,7 @@ class Needs:
         return self.backend not in (None, "cpu")
 
 
-def likely_backend(engine_dir: Path | None) -> Backend:
+def _likely_backend(engine_dir: Path | None) -> Backend:
     """The first backend that this machine offers, before any model has had its say."""
     if not engine_dir:
         if not machine.visible_gpus():

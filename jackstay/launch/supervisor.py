@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 
 import httpx
 import psutil
@@ -27,6 +28,7 @@ _WATCH_INTERVAL_S = 0.5
 _PROBE_INTERVAL_S = 2
 _GAUGE_LAG_S = 0.25
 _EXIT_GRACE_S = 3
+_REAPING_S = 5
 
 
 @contextmanager
@@ -74,9 +76,11 @@ class Server:
             drain_timeout_s=plan.options.drain_timeout_s,
         )
         backend_dir = plan.triton.link_backends(workspace.folder / "backends")
+        backend_dir = backend_dir and workspace.alias(backend_dir, "backends")
+        aliased = replace(plan, repository=workspace.alias(plan.repository, "models"))
         self._triton = Child(
             "Triton",
-            plan.triton_command(workspace.name, backend_dir, self._api_key),
+            aliased.triton_command(workspace.name, backend_dir, self._api_key),
             workspace,
             plan.triton_environment(self._drain_file),
             # Python models import from the current folder. Others' configs hold relative paths.
@@ -94,6 +98,7 @@ class Server:
         limit_s = self.plan.options.load_timeout_s
         deadline = time.monotonic() + limit_s
         is_key_shown = bool(self._api_key)
+        dead_since: dict[int, float] = {}
         while True:
             is_ready = self._probes.is_ready(self._workspace.name)
             # Once Triton has started a model's process, it has read its command line.
@@ -105,7 +110,15 @@ class Server:
             for child in self._children:
                 if not child.is_running:
                     raise SetupError(f"{child.describe_exit()} The cause:\n{child.find_cause()}")
-            if time.monotonic() > deadline:
+            # Triton reaps a stub that it has ended, but waits for ever on one that has crashed.
+            now = time.monotonic()
+            dead_since = {pid: dead_since.get(pid, now) for pid in self._find_dead_stubs()}
+            if now - min(dead_since.values(), default=now) > _REAPING_S:
+                raise SetupError(
+                    "A model's process died while loading, perhaps for lack of memory. "
+                    f"The log ends:\n{self._triton.find_cause()}"
+                )
+            if now > deadline:
                 raise SetupError(
                     f"The model did not load in {limit_s:g} s. Raise --load-timeout-s."
                 )
@@ -209,6 +222,13 @@ class Server:
                 if process.name() == program:
                     found.append(process)
         return found
+
+    def _find_dead_stubs(self) -> list[int]:
+        with suppress(psutil.Error):
+            family = psutil.Process(self._triton.process.pid).children(recursive=True)
+            # A dead process keeps only the first 15 characters of its name.
+            return [p.pid for p in family if not is_alive(p) and p.name() == STUB[:15]]
+        return []
 
     def _hide_key(self) -> None:
         assert self._api_key

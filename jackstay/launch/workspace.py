@@ -9,6 +9,7 @@ removes whatever is left.
 import fcntl
 import json
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -50,6 +51,13 @@ class Workspace:
     def adopt(self, session_ids: Iterable[int]) -> None:
         self.record(session_ids=list({*self.session_ids, *session_ids}))
 
+    def alias(self, path: Path, name: str) -> Path:
+        """`path`, or a link to it that a shell reads as one word."""
+        if _is_shell_word(path):
+            return path
+        (link := self.folder / name).symlink_to(path)
+        return link
+
     def is_in_use(self) -> bool:
         try:
             with _locked(self.folder, fcntl.LOCK_SH | fcntl.LOCK_NB):
@@ -84,7 +92,7 @@ class Workspace:
 
 @contextmanager
 def open_workspace() -> Iterator[Workspace]:
-    workspace = Workspace(Path(tempfile.mkdtemp(prefix=_PREFIX)))
+    workspace = Workspace(Path(tempfile.mkdtemp(prefix=_PREFIX, dir=_parent())))
     package_parent = Path(__file__).parents[2]
     with (
         _locked(workspace.folder, fcntl.LOCK_EX) as lock,
@@ -107,7 +115,7 @@ def open_workspace() -> Iterator[Workspace]:
 def sweep_workspaces() -> list[Workspace]:
     """Clear those of this user that are abandoned, and return those in use."""
     in_use = []
-    for folder in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*/"):
+    for folder in _parent().glob(f"{_PREFIX}*/"):
         with suppress(FileNotFoundError):
             # One with no record yet is about to be locked.
             if folder.lstat().st_uid == os.getuid() and (folder / _RECORD).exists():
@@ -116,6 +124,16 @@ def sweep_workspaces() -> list[Workspace]:
                 else:
                     workspace.clear_abandoned()
     return in_use
+
+
+def _parent() -> Path:
+    usual = Path(tempfile.gettempdir())
+    return usual if _is_shell_word(usual) else Path("/tmp")
+
+
+def _is_shell_word(path: Path) -> bool:
+    """Triton pastes the paths of a Python model and of its backend, unquoted, into `bash -c`."""
+    return shlex.quote(str(path)) == str(path)
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import pytest
 
 from tests.build.conftest import gpu_machine, jackstay
 from tests.repository.conftest import make_engine
+from tests.servers import SMALL_CPU
 from tests.tiny_models import make_tiny_llama
 
 __all__ = ["gpu_machine", "jackstay", "make_engine"]
@@ -25,8 +26,7 @@ def tiny_env(tmp_path_factory):
 @pytest.fixture(scope="package")
 def start_tiny(start_server, tiny_model, tiny_env):
     def start(*flags, env=None, **options):
-        flags = ["--backend=cpu", "--threads=1", *flags]
-        return start_server(tiny_model, *flags, env=tiny_env | (env or {}), **options)
+        return start_server(tiny_model, *SMALL_CPU, *flags, env=tiny_env | (env or {}), **options)
 
     return start
 

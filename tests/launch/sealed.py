@@ -14,7 +14,7 @@ from pathlib import Path
 
 from jackstay.client import Client
 from jackstay.guides import Guide
-from tests.servers import serve
+from tests.servers import SMALL_CPU, serve
 
 SIOCSIFFLAGS, IFF_UP = 0x8914, 0x1
 
@@ -35,7 +35,7 @@ def count_attempts():
 def main(folder, model):
     with socket.socket() as handle:
         fcntl.ioctl(handle, SIOCSIFFLAGS, struct.pack("16sh22x", b"lo", IFF_UP))
-    with serve(Path(folder), model, "--backend=cpu") as server:
+    with serve(Path(folder), model, *SMALL_CPU) as server:
         guides = {
             server.http_url: Guide.regex("[0-9]"),
             server.grpc_url: Guide.ebnf("root ::= [0-9]"),

@@ -55,10 +55,11 @@ def record_build(engine_dir, **facts):
     (engine_dir / MANIFEST_FILE).write_text(manifest.model_dump_json())
 
 
-def test_a_machine_without_a_gpu_can_serve_on_its_cpu(jackstay):
-    result = jackstay("doctor")
-    assert not result.error
-    assert "Backend: cpu" in result.out
+def test_a_machine_without_a_gpu_can_serve_on_its_cpu(jackstay, llama):
+    for flags in ([], ["--engine-dir", jackstay("build", llama).out.strip()]):
+        result = jackstay("doctor", *flags)
+        assert not result.error
+        assert "Backend: cpu" in result.out
 
 
 @pytest.mark.parametrize("backend", ["cpp", "python", "pytorch"])

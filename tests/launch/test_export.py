@@ -16,7 +16,7 @@ from jackstay.errors import AuthenticationError
 from jackstay.guides import Guide
 from tests.build.conftest import cache
 from tests.launch.traces import eventually, status_of
-from tests.servers import JACKSTAY, Server, free_ports, port_flags
+from tests.servers import JACKSTAY, SMALL_CPU, Server, free_ports, port_flags
 
 __all__ = ["cache"]
 
@@ -204,7 +204,7 @@ def test_an_edited_file_is_kept(export, jackstay):
 
 def test_the_containers_start_command_serves_from_the_exported_wheel(export, tiny_model, tmp_path):
     server = Server(None, free_ports(4), None)
-    exported = export(tiny_model, "--backend=cpu", *port_flags(server.ports))
+    exported = export(tiny_model, *SMALL_CPU, *port_flags(server.ports))
     wheel = re.search(r"^COPY (\S+)", exported.dockerfile, re.MULTILINE)[1]
     zipfile.ZipFile(exported.folder / wheel).extractall(tmp_path / "site")
     mount = exported.service["volumes"][1]

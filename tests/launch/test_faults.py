@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from jackstay.errors import JackstayError
-from tests.launch.traces import Traces, eventually, start_requests, status_of
+from tests.launch.traces import ENDLESS, Traces, eventually, occupying, start_requests, status_of
 
 FAULTS = {
     ("runtime", "dies"): "process died",
@@ -40,7 +40,7 @@ def struck(start_tiny):
         for (victim, fate), server in servers.items():
             traces = Traces(server.process.pid)
             assert traces.shared_memory
-            requests = start_requests(server, doors(server), num_tokens=15000)
+            requests = start_requests(server, doors(server), num_tokens=ENDLESS)
             process = traces.find("openai_api") if victim == "openai" else getattr(traces, victim)
             process.send_signal(signal.SIGKILL if fate == "dies" else signal.SIGSTOP)
             scenes[victim, fate] = server, traces, requests
@@ -65,19 +65,17 @@ def test_a_fault_ends_the_server_and_its_requests_and_leaves_nothing(struck, fau
 
 
 def test_sigterm_lets_requests_finish_and_takes_no_new_ones(start_tiny):
-    with start_tiny("--drain-timeout-s=200") as server:
+    with start_tiny("--drain-timeout-s=200", "--max-batch-size=1") as server:
         traces = Traces(server.process.pid)
-        requests = start_requests(server, doors(server), num_tokens=2000)
-        traces.runtime.suspend()
-        assert not any(request.done() for request in requests)
+        with occupying(server):
+            requests = start_requests(server, doors(server), num_tokens=20)
+            server.process.terminate()
+            server.wait_for("Stopping")
+            server.process.terminate()  # as `timeout` and `make` do
+            eventually(lambda: status_of(server.openai_url.replace("/v1", "/health/live")) is None)
+            assert not any(request.done() for request in requests)
 
-        server.process.terminate()
-        server.wait_for("Stopping")
-        server.process.terminate()  # as `timeout` and `make` do
-        eventually(lambda: status_of(server.openai_url.replace("/v1", "/health/live")) is None)
-        traces.runtime.resume()
-
-        assert [request.result().num_output_tokens for request in requests] == [2000] * 3
+        assert [request.result().num_output_tokens for request in requests] == [20] * 3
         assert server.process.wait() == 0
         assert traces.left() == []
 

@@ -16,11 +16,12 @@ from jackstay.launch.repository import Repository
 from jackstay.repository.render import write_repository
 from jackstay.repository.settings import Deployment
 from tests.build.conftest import ROOT, run_script
-from tests.launch.traces import Traces, eventually, start_requests, status_of
-from tests.servers import JACKSTAY, Server, free_ports, run_jackstay
+from tests.launch.traces import Traces, eventually, occupying, start_requests, status_of
+from tests.servers import JACKSTAY, SMALL_CPU, Server, free_ports, run_jackstay
 from tests.tiny_models import make_tiny_qwen
 
 LAUNCHER = "scripts/launch_triton_server.py"
+ODD_NAME = "it's my ${repository}"
 NO_EXPIRY = httpx.Limits(keepalive_expiry=None)
 OWN_CONFIG = """
 backend: "python"
@@ -118,9 +119,9 @@ def own_repository(tmp_path):
 def test_it_returns_when_ready_and_stop_drains_the_chosen_server(
     launch, tiny_model, tiny_env, own_tmpdir, own_repository, tmp_path
 ):
-    flags = ["--backend=cpu", "--threads=1", "--output", tmp_path / "ours"]
+    flags = [*SMALL_CPU, "--max-batch-size=1", "--output", tmp_path / ODD_NAME]
     assert run_jackstay("repo", tiny_model, *flags, env=tiny_env).returncode == 0
-    launched, server = launch("ours/", "--world_size=1", "--exit_timeout=200")
+    launched, server = launch(f"{ODD_NAME}/", "--world_size=1", "--exit_timeout=200")
     assert launched.returncode == 0, launched.stderr
     _, other = launch(own_repository, "--no-mpi", "--force")
     echo = httpx.post(f"{other.http_url}/v2/models/echo/generate", json={"word": "hi"}, timeout=60)
@@ -129,20 +130,19 @@ def test_it_returns_when_ready_and_stop_drains_the_chosen_server(
     undecided = run_jackstay("stop", env=own_tmpdir)
     assert undecided.returncode == 1
     traces = Traces(int(re.search(r"tiny on HTTP port \d+ \(process (\d+)", undecided.stderr)[1]))
-    requests = start_requests(server, [server.http_url, server.grpc_url], num_tokens=4000)
     kept_open = httpx.Client(
         base_url=f"{server.http_url}/v2/models/ensemble", timeout=60, limits=NO_EXPIRY
     )
     kept_open.get("/ready")
-    traces.runtime.suspend()
     _, *stop = shlex.split(launched.stdout.partition("Stop it with: ")[2])
-    with subprocess.Popen([*JACKSTAY, *stop], env=os.environ | own_tmpdir) as stopping:
+    with occupying(server):
+        requests = start_requests(server, [server.http_url, server.grpc_url], num_tokens=20)
+        stopping = subprocess.Popen([*JACKSTAY, *stop], env=os.environ | own_tmpdir)
         eventually(lambda: status_of(f"{server.http_url}/v2/health/ready") != 200)
-        traces.runtime.resume()
-        late = {"text_input": "Hi", "max_tokens": 1}
+        late = {"text_input": "Hi", "max_tokens": 1, "timeout_s": 0.1}
         eventually(lambda: "[unavailable]" in kept_open.post("/generate", json=late).text)
-    assert stopping.returncode == 0
-    assert [request.result().num_output_tokens for request in requests] == [4000] * 2
+    assert stopping.wait() == 0
+    assert [request.result().num_output_tokens for request in requests] == [20] * 2
     assert traces.left() == []
 
     assert status_of(f"{other.http_url}/v2/health/ready") == 200
@@ -158,6 +158,14 @@ def test_a_failed_load_is_passed_on(launch, own_repository, tmp_path, own_tmpdir
     assert "No such file or directory: 'relative.txt'" in result.stderr
     assert "relative.txt" in (tmp_path / "triton_log.txt").read_text()
     assert not list(Path(own_tmpdir["TMPDIR"]).glob("jackstay-server-*"))
+
+
+def test_a_model_that_is_killed_while_loading_ends_the_launch(launch, own_repository, tmp_path):
+    crash = OWN_MODEL.replace('open("relative.txt")', "import os; os.kill(os.getpid(), 9)")
+    (tmp_path / "own/echo/1/model.py").write_text(crash)
+    result, _ = launch(own_repository)
+    assert result.returncode == 1
+    assert re.search("died while loading|not healthy", result.stderr)
 
 
 def test_in_the_foreground_it_ends_when_the_runtime_reports_its_death(foreground, tmp_path):

@@ -11,6 +11,7 @@ import pytest
 from jackstay.errors import SetupError
 from jackstay.launch.network import resolve_ports
 from jackstay.launch.options import ServerOptions
+from jackstay.launch.workspace import open_workspace, sweep_workspaces
 from tests.launch.traces import Traces
 from tests.servers import free_ports, port_flags, run_jackstay
 
@@ -58,6 +59,14 @@ def test_port_zero_is_a_free_port_and_a_name_becomes_an_address():
     options = resolve_ports(ServerOptions(host="localhost", **zeros))
     assert options.host == "127.0.0.1"
     assert len(set(options.ports.values()) - {0}) == 4
+
+
+def test_a_tmpdir_that_a_shell_would_split_is_passed_over(tmp_path, monkeypatch):
+    (folder := tmp_path / "my files").mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(folder))
+    with open_workspace() as workspace:
+        assert " " not in str(workspace.folder)
+        assert workspace.folder in [each.folder for each in sweep_workspaces()]
 
 
 def test_one_port_cannot_serve_twice():

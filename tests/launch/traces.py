@@ -4,7 +4,7 @@ import re
 import threading
 import time
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -12,6 +12,9 @@ import psutil
 
 from jackstay.client import Client
 from jackstay.launch.sessions import is_alive
+
+ENDLESS = 60000
+"""More tokens than any test waits for."""
 
 
 class Traces:
@@ -64,6 +67,16 @@ def queue_depth(server):
     return int(re.search(r"^jackstay_queue_depth\S* (\d+)", metrics, re.MULTILINE)[1])
 
 
+@contextmanager
+def occupying(server):
+    """On a server with `--max-batch-size=1`, other requests wait until this block ends."""
+    body = {"text_input": "Go", "stream": True, "min_tokens": ENDLESS, "max_tokens": ENDLESS}
+    url = f"{server.http_url}/v2/models/tensorrt_llm_bls/generate_stream"
+    with httpx.stream("POST", url, json=body, timeout=60):
+        eventually(lambda: queue_depth(server) == 1)
+        yield
+
+
 def start_requests(server, urls, num_tokens):
     """One reply of `num_tokens` from each URL. Returns their futures once all are in flight."""
 
@@ -74,9 +87,10 @@ def start_requests(server, urls, num_tokens):
         except Exception as error:
             future.set_exception(error)
 
+    depth = queue_depth(server) + len(urls)
     futures = {url: Future() for url in urls}
     for item in futures.items():
         threading.Thread(target=ask, args=item, daemon=True).start()
-    eventually(lambda: queue_depth(server) == len(urls) or any(f.done() for f in futures.values()))
+    eventually(lambda: queue_depth(server) == depth or any(f.done() for f in futures.values()))
     assert not [future.result() for future in futures.values() if future.done()]
     return list(futures.values())

@@ -11,7 +11,9 @@ refuses are left out.
 import contextlib
 import json
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import cyclopts
 import numpy as np
@@ -24,31 +26,37 @@ from jackstay.guides import Compiler, Guide
 from jackstay.tokenizer import Tokenizer
 
 
-def main(
-    corpus: Path, *, model: str = "smollm2-135m", every: int = 1, extra_properties: bool = False
-) -> None:
+def measure_s(call: Callable[..., object], *arguments: Any) -> float:
+    start = time.perf_counter()
+    call(*arguments)
+    return time.perf_counter() - start
+
+
+def main(corpus: Path, *, model: str = "smollm2-135m", every: int = 1) -> None:
     """Print percentiles of the times. `every` takes a part of the corpus."""
     tokenizer = Tokenizer(fetch_checkpoint(model, weights=False).folder)
     info = xgrammar.TokenizerInfo.from_huggingface(tokenizer.hf)
-    peers = [xgrammar.GrammarCompiler(info, cache_enabled=each) for each in (False, True)]
-    times_s = []
+    fresh, caching = (xgrammar.GrammarCompiler(info, cache_enabled=on) for on in (False, True))
+    rows = []
     with Compiler(tokenizer) as compiler:
+
+        def compile_(schema: Any, extra_properties: bool) -> None:
+            compiler.compile(Guide.json_schema(schema, extra_properties))
+
         for entry in read_corpus(corpus, every=every):
-            source = json.dumps(entry["schema"])
+            source = json.dumps(schema := entry["schema"])
             with contextlib.suppress(GuideError, RuntimeError):
-                marks = [time.perf_counter()]
-                compiler.compile(Guide.json_schema(entry["schema"], extra_properties))
-                marks.append(time.perf_counter())
-                for peer in peers:
-                    peer.compile_json_schema(source)
-                    marks.append(time.perf_counter())
-                times_s.append(np.diff(marks))
-    print(f"{len(times_s)} schemas")
-    print(f"{'jackstay':>17}{'xgrammar':>12}{'ratio':>8}{'with cache':>12}{'ratio':>8}")
-    for percentile in (50, 90, 99):
-        ours, *theirs = np.percentile(times_s, percentile, axis=0) * 1000
-        cells = "".join(f"{each:9.2f} ms{ours / each:8.3f}" for each in theirs)
-        print(f"p{percentile:<4}{ours:9.2f} ms{cells}")
+                row = {
+                    "jackstay": measure_s(compile_, schema, False),
+                    "xgrammar, no cache": measure_s(fresh.compile_json_schema, source),
+                    "jackstay, extra_properties": measure_s(compile_, schema, True),
+                    "xgrammar, with cache": measure_s(caching.compile_json_schema, source),
+                }
+                rows.append(row)
+    print(f"{f'{len(rows)} schemas, in ms':28}{'p50':>8}{'p90':>8}{'p99':>8}")
+    for name in sorted(rows[0]):
+        times_ms = np.percentile([row[name] for row in rows], (50, 90, 99)) * 1000
+        print(f"{name:28}" + "".join(f"{each:8.1f}" for each in times_ms))
 
 
 if __name__ == "__main__":

@@ -31,6 +31,7 @@ from jackstay.guides.limits import MAX_GUIDE_BYTES
         (Guide.choice(["a|b", ""]), ["a|b", ""], ["a", "a|b "]),
         (Guide.ebnf('root ::= "(" root ")" root | ""'), ["", "(())" * 5000], ["(", "())"]),
         (Guide.ebnf('root ::= (\n"a" # one\r\n| [^a-y]\n)\n  | "\\x41b"'), ["z", "Ab"], ["b"]),
+        (Guide.ebnf('root ::= 2d\n2d ::= "a" | "b" | [x-z] | "ab"'), ["b", "y", "ab"], ["c", "ba"]),
         (Guide.lark('start: "a" N\nN: /[0-9]+/'), ["a12"], ["a", "a1b"]),
     ],
     ids=lambda value: value.kind if isinstance(value, Guide) else "",

@@ -13,6 +13,12 @@ def sentencepiece_compiler(sentencepiece_tokenizer):
         yield compiler
 
 
+@pytest.fixture(scope="module")
+def real_compiler(checkpoint_dir):
+    with Compiler.for_model(checkpoint_dir) as compiler:
+        yield compiler
+
+
 def test_end_tokens_come_together_and_padding_never(compiler, engine, padded_tokenizer):
     vocabulary, ends = compiler.vocabulary, set(padded_tokenizer.end_token_ids)
     blank = {id_ for id_, piece in enumerate(vocabulary.token_bytes) if not piece}
@@ -34,12 +40,20 @@ def test_sentencepiece_replies_are_exact(sentencepiece_compiler, engine, text, j
     assert not compiled.allows(f" {text}")
 
 
-def test_forced_tokens_are_the_models_own_and_stop_before_a_doubtful_split(engine, checkpoint_dir):
+def test_forced_tokens_are_the_models_own_and_stop_before_a_doubtful_split(real_compiler, engine):
     schema = {"properties": {"given_name": {"type": "string"}}, "required": ["given_name"]}
-    with Compiler.for_model(checkpoint_dir) as compiler:
-        matcher = compiler.compile(Guide.json_schema(schema), engine).new_matcher()
-        # The space and the quote are forced too, but may share a token with what follows.
-        assert matcher.compute_forced_tokens() == compiler.vocabulary.tokenize('{"given_name":')
+    matcher = real_compiler.compile(Guide.json_schema(schema), engine).new_matcher()
+    # The space and the quote are forced too, but may share a token with what follows.
+    assert matcher.compute_forced_tokens() == real_compiler.vocabulary.tokenize('{"given_name":')
+
+
+def test_an_ambiguous_recursive_grammar_gets_masks_on_a_real_vocabulary(real_compiler):
+    guide = Guide.ebnf('root ::= .* "answer" .* | "(" root ")"')
+    matcher, vocabulary = real_compiler.compile(guide).new_matcher(), real_compiler.vocabulary
+    for token_id in vocabulary.tokenize("The answer is (so they say) 42"):
+        assert token_id in list_allowed(matcher, vocabulary)
+        matcher.consume([token_id])
+    assert matcher.can_end()
 
 
 def test_a_fork_goes_its_own_way(compiler, engine):

@@ -200,6 +200,12 @@ def test_the_check_names_what_the_masks_leave_out(compiler, engine, schema, keyw
         compiled.guide.check(spell({"a": bad}))
 
 
+def test_each_place_of_a_loose_keyword_is_named(compiler):
+    loose = {**INTEGER, "multipleOf": 99991}
+    compiled = compiler.compile(Guide.json_schema(record(a=loose, b=loose)))
+    assert [place for _, place in compiled.unmasked] == ["#/properties/a", "#/properties/b"]
+
+
 def test_by_default_keys_are_neither_invented_nor_reordered(compiler, engine):
     schema = record("ab", a=INTEGER, b=INTEGER)
     plain = compiler.compile(Guide.json_schema(schema), engine)

@@ -22,7 +22,7 @@ from jackstay.guides.grammar.scanner import CONTROL_ESCAPES, Scanner
 
 _BLANK = r"(?:\s|#[^\r\n]*+)*+"
 _SPACE = re.compile(_BLANK)
-_NAME = re.compile(r"[a-zA-Z_][\w.-]*+", re.A)
+_NAME = re.compile(r"\w[\w.-]*+", re.A)
 _DEFINITION = re.compile(rf"({_NAME.pattern}){_BLANK}::=", re.A)
 _QUANTIFIER = re.compile(
     r"[*+?]|\{\s*+(?=,?\s*\d)(?P<low>\d*+)\s*+(?P<comma>,?)\s*+(?P<high>\d*+)\s*+\}", re.A

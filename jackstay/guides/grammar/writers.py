@@ -178,9 +178,12 @@ def _spell_regex(expr: Expr) -> str | None:
         case Token(item):
             return _spell_regex(item)
         case Seq(items) | Alt(items) if len(items) < _MAX_INLINE_PARTS:
-            parts = [part for item in items if (part := _spell_regex(item)) is not None]
-            if len(parts) < len(items):
-                return None
+            parts, num_chars = [], 0
+            for item in items:
+                part = _spell_regex(item)
+                if part is None or (num_chars := num_chars + len(part)) >= _MAX_INLINE_CHARS:
+                    return None
+                parts.append(part)
             regex = "".join(parts) if isinstance(expr, Seq) else f"({'|'.join(parts)})"
         case Repeat(item, low, high) if inner := _spell_regex(item):
             atom = inner if isinstance(item, Chars | Alt) else f"({inner})"

@@ -72,7 +72,7 @@ def load_json(source: str, what: str) -> Any:
         raise GuideError(f"{what} is not valid JSON: {error}") from None
     if source.count("{") + source.count("[") <= MAX_NESTING:
         return value
-    level = [[value]]
+    level: list[Any] = [[value]]
     for _ in range(MAX_NESTING + 1):
         level = [
             part

@@ -32,6 +32,7 @@ class Normalizer:
         # A proof that two schemas share no value must see all that they allow.
         self._prover: Normalizer = self if invents_keys else Normalizer(document, True)
         self._shapes: dict[Nodes, list[Shape]] = {}
+        self._proofs: dict[tuple[Nodes, Nodes, int], bool] = {}
         self._num_open = 0
         self._num_splits = 0
 
@@ -219,14 +220,19 @@ class Normalizer:
                 types -= NUMBERS
         if types != {"object"} or depth > _MAX_PROOF_DEPTH:
             return not types
-        return any(
-            all(
-                self._are_disjoint(one, other, depth + 1)
-                for one in self._look_at(left.find_member_schemas(key))
-                for other in self._look_at(right.find_member_schemas(key))
-            )
-            for key in dict.fromkeys([*left.required, *right.required])
-        )
+        for key in dict.fromkeys([*left.required, *right.required]):
+            question = (left.find_member_schemas(key), right.find_member_schemas(key), depth)
+            if (answer := self._proofs.get(question)) is None:
+                answer = all(
+                    self._are_disjoint(one, other, depth + 1)
+                    for one in self._look_at(question[0])
+                    for other in self._look_at(question[1])
+                )
+                if answer or self._prover._num_open <= _MAX_PROOF_DEPTH:
+                    self._proofs[question] = answer
+            if answer:
+                return True
+        return False
 
 
 def _have_distinct_values(shapes: list[Shape]) -> bool:

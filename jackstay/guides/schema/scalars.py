@@ -43,7 +43,7 @@ class ScalarBuilder:
     """Whether the engine has a lexer, which counts and intersects. If not, strings are rules."""
     rules: list[Rule] = field(default_factory=list)
     unmasked: list[Keyword] = field(default_factory=list)
-    _numbers: dict[Hashable, Expr] = field(default_factory=dict)
+    _numbers: dict[Hashable, tuple[Expr, bool]] = field(default_factory=dict)
     _strings: dict[tuple[Language, str], Expr] = field(default_factory=dict)
     _string_states: dict[bool, dict[State, Rule]] = field(default_factory=dict)
 
@@ -56,10 +56,14 @@ class ScalarBuilder:
             text(spell(w)) for w in _WORDS if w.type in shape.types and w not in shape.excluded
         ]
         if shape.types & NUMBERS:
-            key = (shape.types & NUMBERS, shape.low, shape.high, shape.divisors, shape.excluded)
+            divisors = tuple(divisor for divisor, _ in shape.divisors)
+            key = (shape.types & NUMBERS, shape.low, shape.high, divisors, shape.excluded)
             if key not in self._numbers:
                 self._numbers[key] = self._build_number(shape)
-            options.append(self._numbers[key])
+            number, are_divisors_masked = self._numbers[key]
+            options.append(number)
+            if not are_divisors_masked:
+                self.unmasked += [Keyword("multipleOf", place) for _, place in shape.divisors]
         if "string" in shape.types:
             language, unmasked = read_language(shape)
             self.unmasked += unmasked
@@ -89,7 +93,8 @@ class ScalarBuilder:
 
         return list(filter(fits, shape.list_values()))
 
-    def _build_number(self, shape: Shape) -> Expr:
+    def _build_number(self, shape: Shape) -> tuple[Expr, bool]:
+        """Also whether it holds only multiples of the divisors."""
         holes = sorted(Decimal(str(value)) for kind, value in shape.excluded if kind in NUMBERS)
         cuts = [Bound(hole, True) for hole in holes if _is_within(hole, shape.low, shape.high)]
         is_plain = "integer" in shape.types and not shape.divisors
@@ -100,21 +105,20 @@ class ScalarBuilder:
             )
         )
         if is_plain:
-            return token(spellings)
+            return token(spellings), True
         automaton = Automaton([spellings] if "integer" in shape.types else [spellings, NOT_WHOLE])
         rules = None
         if shape.divisors:
             rules = spell_multiples(automaton, [divisor for divisor, _ in shape.divisors])
-            if rules is None:
-                self.unmasked += [Keyword("multipleOf", place) for _, place in shape.divisors]
+        are_divisors_masked = rules is not None
         if rules is None and "integer" in shape.types:
-            return token(spellings)
+            return token(spellings), False
         rules = rules or build_rules(
             automaton.start, automaton.find_moves, automaton.accepts, 10**6
         )
         assert rules is not None
         self.rules += rules
-        return rules[0]
+        return rules[0], are_divisors_masked
 
     def build_string(self, language: Language, origin: Keyword, suffix: str = "") -> Expr:
         """A quoted string and then `suffix`. `origin` is blamed if it comes out loose."""

@@ -126,7 +126,10 @@ class Shape:
     def find_member_schemas(self, key: str) -> Nodes:
         found: list[Node] = []
         for rule in self.member_rules:
-            found += rule.find_schemas(key) or ([rule.others] if rule.others else [])
+            if rule.patterns or key in rule.properties:
+                found += rule.find_schemas(key) or ([rule.others] if rule.others else [])
+            elif rule.others:
+                found.append(rule.others)
         if self.unevaluated and not any(
             not rule.node.is_made and (rule.others or rule.find_schemas(key))
             for rule in self.member_rules

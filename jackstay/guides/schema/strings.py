@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from json.encoder import encode_basestring
+from operator import attrgetter
 
 from jackstay.guides.compiled import Keyword
 from jackstay.guides.grammar.automaton import Automaton, holds
@@ -26,9 +27,11 @@ from jackstay.guides.grammar.expr import (
     text,
 )
 from jackstay.guides.grammar.regex_reader import read_regex
+from jackstay.guides.limits import tick
 from jackstay.guides.schema.formats import find_format_mask
 from jackstay.guides.schema.shape import Shape
 
+_MAX_SAMPLE_CHARS = 256
 _MUST_ESCAPE = ((0, 0x1F), (ord('"'), ord('"')), (ord("\\"), ord("\\")))
 _ESCAPES = read_regex(r'\\(["\\bfnrt]|u00(0[0-7bef]|1[0-9a-f]))').whole
 """The one spelling of each character that needs an escape."""
@@ -59,8 +62,14 @@ class Language:
             return True
         if includes == [ANY_TEXT] and all(isinstance(each, Text) for each in self.excludes):
             return False
-        is_simple = len(includes) == 1 and not self.excludes
-        return not is_simple and bool(Automaton(includes, self.excludes).is_empty())
+        if len(includes) == 1 and not self.excludes:
+            return False
+        # Trying a short text of each part mostly spares the search.
+        automaton = Automaton(includes, self.excludes)
+        samples = [_write_sample(each) for each in includes if each.min_length <= _MAX_SAMPLE_CHARS]
+        if any(automaton.matches(sample + more) for more in ("", "q") for sample in samples):
+            return False
+        return bool(automaton.is_empty())
 
     def narrow(self, includes: tuple[Expr, ...], excludes: tuple[Expr, ...]) -> "Language":
         return replace(self, includes=self.includes + includes, excludes=self.excludes + excludes)
@@ -107,6 +116,25 @@ def read_language(shape: Shape) -> tuple[Language, list[Keyword]]:
     if shape.values is not None:
         includes.append(alt(*(text(v) for kind, v in shape.list_values() if kind == "string")))
     return Language(tuple(includes), tuple(excludes), shape.min_length, shape.max_length), unmasked
+
+
+def _write_sample(expr: Expr) -> str:
+    """One of its shortest matches."""
+    tick()
+    match expr:
+        case _ if not expr.min_length:
+            return ""
+        case Text(literal):
+            return literal
+        case Chars(ranges):
+            return "q" if holds(expr, ord("q")) else chr(ranges[0][0])
+        case Seq(items):
+            return "".join(map(_write_sample, items))
+        case Alt(items):
+            return _write_sample(min(items, key=attrgetter("min_length")))
+        case Repeat(item, low):
+            return _write_sample(item) * low
+    return ""
 
 
 def _find_max_length(root: Expr) -> float:

@@ -47,7 +47,7 @@ def enter_venv() -> None:
     venv = ROOT / choose_venv(sys.executable)
     if Path(sys.prefix) == venv or not (python := venv / "bin/python").exists():
         sys.exit(f"error: jackstay is not installed. Run `make setup` in {ROOT}.")
-    os.execv(python, [python, *sys.argv])
+    os.execv(python, [str(python), *sys.argv])
 
 
 def find_cpu_python(chosen: str | None) -> str:

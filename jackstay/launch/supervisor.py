@@ -110,14 +110,12 @@ class Server:
             for child in self._children:
                 if not child.is_running:
                     raise SetupError(f"{child.describe_exit()} The cause:\n{child.find_cause()}")
-            # Triton reaps a stub that it has ended, but waits for ever on one that has crashed.
+            # Triton reaps a stub that it has ended, but waits for ever on one that never started.
             now = time.monotonic()
             dead_since = {pid: dead_since.get(pid, now) for pid in self._find_dead_stubs()}
             if now - min(dead_since.values(), default=now) > _REAPING_S:
-                raise SetupError(
-                    "A model's process died while loading, perhaps for lack of memory. "
-                    f"The log ends:\n{self._triton.find_cause()}"
-                )
+                cause = self._triton.find_cause()
+                raise SetupError(f"A model's process crashed as it started. The log:\n{cause}")
             if now > deadline:
                 raise SetupError(
                     f"The model did not load in {limit_s:g} s. Raise --load-timeout-s."

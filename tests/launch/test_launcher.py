@@ -160,12 +160,11 @@ def test_a_failed_load_is_passed_on(launch, own_repository, tmp_path, own_tmpdir
     assert not list(Path(own_tmpdir["TMPDIR"]).glob("jackstay-server-*"))
 
 
-def test_a_model_that_is_killed_while_loading_ends_the_launch(launch, own_repository, tmp_path):
-    crash = OWN_MODEL.replace('open("relative.txt")', "import os; os.kill(os.getpid(), 9)")
-    (tmp_path / "own/echo/1/model.py").write_text(crash)
+def test_a_stub_that_crashes_as_it_starts_ends_the_launch(launch, own_repository, tmp_path):
+    (tmp_path / "own/echo").rename(tmp_path / "own/two words")
     result, _ = launch(own_repository)
     assert result.returncode == 1
-    assert re.search("died while loading|not healthy", result.stderr)
+    assert "crashed as it started" in result.stderr
 
 
 def test_in_the_foreground_it_ends_when_the_runtime_reports_its_death(foreground, tmp_path):

@@ -4,11 +4,26 @@ import os
 import signal
 import sys
 
-from cyclopts import App
+from cyclopts import App, CycloptsError
+from pydantic import ValidationError
+from rich.text import Text
 
 from jackstay.errors import JackstayError
 
-app = App(name="jackstay", help="Guided decoding on NVIDIA Triton, in one command.")
+
+def describe_usage_error(error: CycloptsError) -> Text:
+    if not isinstance(error.__cause__, ValidationError):
+        return Text(f"error: {error}")
+    fault = error.__cause__.errors()[0]
+    flags = [f"--{name.replace('_', '-')}: " for name in fault["loc"] if isinstance(name, str)]
+    return Text(f"error: {''.join(flags[-1:])}{fault['msg']}")
+
+
+app = App(
+    name="jackstay",
+    help="Guided decoding on NVIDIA Triton, in one command.",
+    error_formatter=describe_usage_error,
+)
 app.command("jackstay.cli.serve:serve")
 app.command("jackstay.cli.serve:stop")
 app.command("jackstay.cli.generate:generate")
@@ -27,6 +42,11 @@ def main() -> None:
         app()
     except JackstayError as error:
         sys.exit(f"error: {error}")
+    except ModuleNotFoundError as error:
+        sys.exit(
+            f"error: This needs {error.name}. Install jackstay with its `cpu` extra, or in "
+            "NVIDIA's container with its `server` extra."
+        )
     except BrokenPipeError:
         # The reader has left, as `head` does. Python would complain when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

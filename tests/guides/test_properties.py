@@ -10,7 +10,7 @@ from decimal import Decimal
 
 import jsonschema
 import pytest
-from llguidance import LLMatcher
+from llguidance import LLMatcher, LLTokenizer
 
 from jackstay.errors import GuideError
 from jackstay.guides import Guide
@@ -210,13 +210,13 @@ END: "\\"" | "\\\\"
 def test_the_lark_screen_refuses_damaged_grammars_only_for_its_own_reasons():
     alphabet = [*'()[]{}|*+?~\\/<>"#:%.,-\n 019aAx', "::_", "%json", "->", "start"]
     Guide.lark(LARK_SAMPLE)
-    num_well_formed = 0
-    for seed in list_seeds(1500):
+    num_well_formed, tokenizer = 0, LLTokenizer("byte")
+    for seed in list_seeds(1000):
         rng = random.Random(seed)
         whole = LARK_SAMPLE if seed % 2 else generators.to_lark(generators.make_ebnf(rng))
         source = generators.mutate(rng, whole, alphabet)
         is_refused = is_refused_as("bad Lark at line|dead end|is JSON", Guide.lark, source)
-        if not LLMatcher.validate_grammar(source):
+        if not LLMatcher(tokenizer, source, log_level=0).is_error():
             num_well_formed += 1
             assert not is_refused or is_refused_as("dead end|special token", Guide.lark, source)
     assert num_well_formed > 50

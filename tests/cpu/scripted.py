@@ -39,6 +39,9 @@ class ScriptedRunner:
     def num_fed(self):
         return sum(map(sum, self.steps))
 
+    def count_min_rows(self, num_chunks):
+        return 2
+
     def copy_block(self, source, target):
         self.memory[target] = self.memory[source].copy()
 

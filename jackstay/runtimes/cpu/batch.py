@@ -15,7 +15,10 @@ def round_up_rows(num_rows: int) -> int:
 
 
 class Batch:
-    def __init__(self, chunks: Sequence[Chunk], scratch_block: int, block_size: int) -> None:
+    def __init__(
+        self, chunks: Sequence[Chunk], min_rows: int, scratch_block: int, block_size: int
+    ) -> None:
+        """A chunk of fewer than `min_rows` tokens feeds some earlier ones again, to no effect."""
         self.token_ids: list[int] = []
         self.positions: list[int] = []
         self.past_lens: list[int] = []
@@ -24,9 +27,7 @@ class Batch:
         self.block_indices_begins = [0]
         self.sample_rows: list[int] = []
         for chunk in chunks:
-            # Attention has a second kernel for lone tokens, which rounds differently. Feeding the
-            # previous token again avoids it, so a reply never depends on how it was batched.
-            start = chunk.start - 1 if len(chunk.token_ids) == 1 and chunk.start else chunk.start
+            start = max(min(chunk.start, chunk.end - min_rows), 0)
             repeated = chunk.sequence.tokens[start : chunk.start]
             first_row = len(self.token_ids) + len(repeated)
             self.sample_rows += [first_row + offset for offset in chunk.sample_offsets]

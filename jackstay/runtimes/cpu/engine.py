@@ -126,6 +126,7 @@ class Engine:
         """Lengthen the chunk by guesses, and what the grammar forces after each, while it pays."""
         decoding, chunk, decisions = turn
         ahead = decoding.cursor.fork()
+        min_rows = self._runner.count_min_rows(len(self.scheduler.running))  # These cost nothing.
         chance = 1.0
         while guess := drafter.guess(decoding.source, ahead.tokens, decisions[-1].mask):
             decisions[-1].guess = guess
@@ -133,8 +134,7 @@ class Engine:
             try:
                 ahead.accept(guess.token)
                 draft = ahead.tokens[chunk.end :]
-                # A lone token is fed twice anyway, so its first draft token costs nothing.
-                num_rows = len(draft) - (len(chunk.token_ids) == 1)
+                num_rows = max(len(draft) - max(min_rows - len(chunk.token_ids), 0), 0)
                 if (
                     ahead.finish_reason
                     or time.thread_time() > deadline
@@ -151,6 +151,8 @@ class Engine:
 
     def _run(self, turns: list[_Turn]) -> list[list[Floats]]:
         if not turns:
+            if self.scheduler.running:
+                time.sleep(0.001)  # All of them are resting.
             return []
         hidden = self._runner.forward([turn.chunk for turn in turns])
         masks = [decision.mask for turn in turns for decision in turn.decisions]

@@ -25,17 +25,19 @@ NARROW_MASK_TOKENS = 256
 """Up to this many allowed tokens, their rows of the output layer are cheaper than all of it."""
 ACTIVATION_GROUP_SIZE = 64
 """How many activations share an 8-bit scale."""
+STEADY_ROWS = 6
 
 
 class Runner:
     def __init__(self, engine_dir: Path, options: CpuOptions) -> None:
         description, self._weights = read_engine(engine_dir)
         self.num_logits = len(self._weights["head"])
-        has_int8_dot_product = "vnni" in Path("/proc/cpuinfo").read_text()
+        self._has_int8_dot_product = "vnni" in Path("/proc/cpuinfo").read_text()
+        group_size = ACTIVATION_GROUP_SIZE if self._has_int8_dot_product else 0
         properties = {
             "INFERENCE_PRECISION_HINT": "f32",
             "KV_CACHE_PRECISION": "f32" if description.precision == "float32" else "f16",
-            "DYNAMIC_QUANTIZATION_GROUP_SIZE": ACTIVATION_GROUP_SIZE if has_int8_dot_product else 0,
+            "DYNAMIC_QUANTIZATION_GROUP_SIZE": group_size,
             "INFERENCE_NUM_THREADS": options.threads or 0,
             "ENABLE_CPU_PINNING": False,
         }
@@ -66,9 +68,19 @@ class Runner:
     def copy_block(self, source: int, target: int) -> None:
         self._cache[:, target] = self._cache[:, source]
 
+    def count_min_rows(self, num_chunks: int) -> int:
+        """The fewest rows that a chunk takes.
+
+        Never one: attention has a second kernel for lone tokens, which rounds differently, and a
+        reply must not depend on how it was batched. A change in the row count costs a third of a
+        step, so where rows are cheap a lone sequence keeps room for its usual drafts.
+        """
+        return STEADY_ROWS if num_chunks == 1 and self._has_int8_dot_product else 2
+
     def forward(self, chunks: list[Chunk]) -> Floats:
         """Feed the chunks. Returns the hidden state at each of their sample offsets, in order."""
-        batch = Batch(chunks, self._scratch_block, self.block_size)
+        min_rows = self.count_min_rows(len(chunks))
+        batch = Batch(chunks, min_rows, self._scratch_block, self.block_size)
         indices = {
             "past_lens": batch.past_lens,
             "subsequence_begins": batch.subsequence_begins,

@@ -174,7 +174,7 @@ class Compiler:
     def _load_grammar(self, engine: Engine, grammar: str, is_split: bool) -> Callable[[], Matcher]:
         compile_ = partial(self._load_adapter(engine).compile, grammar, is_split)
         if is_split or not _is_small(grammar):
-            return run_aside(compile_, STACK_BYTES, niceness=10)
+            return run_aside(compile_, STACK_BYTES, niceness=15)
         return compile_() if engine == "llguidance" else run_aside(compile_, STACK_BYTES)
 
     def _load_adapter(self, engine: Engine) -> _Adapter:

@@ -28,7 +28,7 @@ _MAX_QUICK_S = 0.5
 """A job that has computed for longer is slow: it is paused until it gets one of a few turns."""
 _MAX_SLOW_RUNNING = 2
 _MAX_SLOW_JOBS = 16
-_QUICK_NICENESS, _SLOW_NICENESS = 5, 10
+_QUICK_NICENESS, _SLOW_NICENESS = 10, 15
 _MAX_WAIT_S = 300.0
 _POLL_S = 0.05
 

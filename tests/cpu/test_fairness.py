@@ -27,7 +27,19 @@ def test_slow_grammars_share_a_small_part_of_the_time_and_still_advance():
     turns, share = share_time([0.02, 0, 0.05, 0.02])
     assert turns[1] == 2000
     assert min(turns) > 10
-    assert share == pytest.approx(SLOW_SHARE, abs=0.03)
+    assert share == pytest.approx(SLOW_SHARE, abs=0.02)
+
+
+def test_a_slow_grammar_waits_a_moment_for_the_next_request():
+    now = 0.0
+    fairness = Fairness(lambda: now, lambda: now)
+    quick, slow = Sequence([1]), Sequence([2])
+    for sequence, cost_s in ((quick, 0), (slow, 0.3)):
+        with fairness.charge(sequence):
+            now += cost_s
+    assert fairness.choose_resting([slow]) == [slow]
+    now += 0.5
+    assert fairness.choose_resting([slow]) == []
 
 
 @pytest.mark.parametrize("costs", [[0.05, 0.05], [0.001, 0]], ids=["all slow", "none slow"])

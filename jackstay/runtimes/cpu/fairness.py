@@ -8,11 +8,13 @@ from jackstay.runtimes.cpu.scheduler import Sequence
 
 FIRST_ALLOWANCE_S = 0.04
 TOKEN_ALLOWANCE_S = 0.002
-SLOW_SHARE = 0.1
+SLOW_SHARE = 0.05
+EXPECT_OTHERS_S = 0.25
+"""Clients send their next request a moment after a reply, and must not find a slow mask begun."""
 
 
 class Fairness:
-    """Sequences that overspend their allowance sit out steps, for as long as others can run.
+    """Sequences that overspend their allowance sit out steps, for as long as others are about.
 
     Together they get `SLOW_SHARE` of the time.
     """
@@ -26,15 +28,15 @@ class Fairness:
         self._cpu_clock = cpu_clock
         self._balances_s: dict[Sequence, float] = {}
         self._rest_until = 0.0
+        self._others_until = 0.0
 
     def is_slow(self, sequence: Sequence) -> bool:
         return self._balances_s.get(sequence, 0) < 0
 
     def choose_resting(self, running: list[Sequence]) -> list[Sequence]:
-        if self._clock() >= self._rest_until:
+        if self._clock() >= min(self._rest_until, self._others_until):
             return []
-        slow = [sequence for sequence in running if self.is_slow(sequence)]
-        return slow if len(slow) < len(running) else []
+        return [sequence for sequence in running if self.is_slow(sequence)]
 
     @contextmanager
     def charge(self, sequence: Sequence) -> Iterator[None]:
@@ -50,6 +52,9 @@ class Fairness:
                 # Time spent with nobody else waiting must not pile up as a debt without end.
                 start = min(max(self._rest_until, self._clock()), self._clock() + 1)
                 self._rest_until = start + spent_s / SLOW_SHARE
+                self._others_until += spent_s
+            else:
+                self._others_until = self._clock() + EXPECT_OTHERS_S
 
     def forget(self, sequence: Sequence) -> None:
         self._balances_s.pop(sequence, None)

@@ -18,10 +18,10 @@ from typing import Any
 import cyclopts
 
 from benchmarks.server_load import read_text, serve_model
+from jackstay.backends.prepare import ModelSettings
 from jackstay.client.transports import Transport, open_transport
 from jackstay.errors import JackstayError
-from jackstay.repository.prepare import ModelSettings
-from jackstay.wire import Request
+from jackstay.types import Request
 
 MIN_RATIO = 0.5
 SALT = "SALT"

@@ -13,13 +13,13 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
-from jackstay.build.openvino_engine import export_engine
-from jackstay.build.sources import fetch_checkpoint
-from jackstay.runtimes.cpu.blocks import BlockTable
-from jackstay.runtimes.cpu.options import CpuOptions
-from jackstay.runtimes.cpu.runner import Runner
-from jackstay.runtimes.cpu.scheduler import Chunk, Sequence
-from jackstay.tokenizer import Tokenizer
+from jackstay.backends.openvino.runner import Runner
+from jackstay.backends.openvino.stored_engine import export_engine
+from jackstay.config import CpuOptions
+from jackstay.engine.blocks import BlockTable
+from jackstay.engine.scheduler import Chunk, Sequence
+from jackstay.models.sources import fetch_checkpoint
+from jackstay.models.tokenizer import Tokenizer
 
 
 class Agreement(NamedTuple):

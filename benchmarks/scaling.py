@@ -11,9 +11,9 @@ import cyclopts
 import psutil
 
 from jackstay import AsyncClient, Guide
+from jackstay.backends.prepare import ModelSettings
 from jackstay.launch.options import ServerOptions
 from jackstay.launch.serve import serving
-from jackstay.repository.prepare import ModelSettings
 
 WORDS = ["boat", "rope", "wind", "tide", "sail", "deck", "crew", "port", "wave", "fish"]
 _rng = random.Random(0)

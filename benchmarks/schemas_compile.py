@@ -20,10 +20,10 @@ import numpy as np
 import xgrammar
 from schemas import read_corpus
 
-from jackstay.build.sources import fetch_checkpoint
 from jackstay.errors import GuideError
 from jackstay.guides import Compiler, Guide
-from jackstay.tokenizer import Tokenizer
+from jackstay.models.sources import fetch_checkpoint
+from jackstay.models.tokenizer import Tokenizer
 
 
 def measure_s(call: Callable[..., object], *arguments: Any) -> float:

@@ -10,17 +10,17 @@ from pathlib import Path
 import httpx
 import psutil
 
+from jackstay.backends.prepare import ModelSettings, prepare
 from jackstay.client.transports import Transport
+from jackstay.config import Deployment
 from jackstay.launch.network import resolve_ports
 from jackstay.launch.options import ServerOptions
 from jackstay.launch.plan import Plan
 from jackstay.launch.supervisor import running
 from jackstay.launch.triton import STUB, Triton
 from jackstay.launch.workspace import open_workspace
-from jackstay.repository.prepare import ModelSettings, prepare
 from jackstay.repository.render import write_repository
-from jackstay.repository.settings import Deployment
-from jackstay.wire import Request
+from jackstay.types import Request
 
 _SAMPLE = re.compile(r'^jackstay_(\w+)\{model="[^"]*"(?:,reason="(\w+)")?\} (\S+)$', re.MULTILINE)
 _HTTP = httpx.Client(trust_env=False, limits=httpx.Limits(max_keepalive_connections=0))

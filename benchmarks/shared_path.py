@@ -21,10 +21,10 @@ import grpc
 from tritonclient.grpc import service_pb2
 
 from benchmarks.server_load import LocalServer, serve_repository, write_model_file, write_with_model
-from jackstay.build.sources import fetch_checkpoint
 from jackstay.client.transports.triton_grpc import encode_request
-from jackstay.repository.settings import Deployment
-from jackstay.wire import MODEL_NAMES, Request
+from jackstay.config import Deployment
+from jackstay.models.sources import fetch_checkpoint
+from jackstay.types import MODEL_NAMES, Request
 
 MIN_REQUEST_RATIO = 0.4
 MIN_TOKEN_RATIO = 3

@@ -6,11 +6,11 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
+from jackstay.config import Deployment
+from jackstay.core.runtime import Job, Update
 from jackstay.guides.compiled import Engine
-from jackstay.repository.settings import Deployment
-from jackstay.runtimes.protocol import Job, Update
+from jackstay.models.tokenizer import Tokenizer
 from jackstay.server.model import TritonPythonModel
-from jackstay.tokenizer import Tokenizer
 
 RECORD = '{"sentiment": "positive", "topic": "delivery times", "stars": 4, "is_urgent": false}'
 START_UP_PROOF = "#1"

@@ -21,12 +21,12 @@ from typing import Any
 import cyclopts
 
 from benchmarks.server_load import LocalServer, read_metrics, read_text, serve_model
+from jackstay.backends.prepare import ModelSettings
 from jackstay.client.concurrency import for_each
 from jackstay.client.transports import Transport, open_transport
+from jackstay.config import CpuOptions
 from jackstay.errors import CheckFailedError, JackstayError, RequestError, TruncatedError
-from jackstay.repository.prepare import ModelSettings
-from jackstay.runtimes.cpu.options import CpuOptions
-from jackstay.wire import MODEL_NAMES, Request
+from jackstay.types import MODEL_NAMES, Request
 
 MAX_MEMORY_GROWTH = 0.03
 NUM_MEMORY_SAMPLES = 20

@@ -15,11 +15,11 @@ from typing import get_args
 if not find_spec("jackstay"):
     run_path(f"{Path(__file__).resolve().parents[1]}/scripts/setup_venv.py")["enter_venv"]()
 
-from jackstay.build.backends import require_tensorrt_llm
-from jackstay.build.convert import Conversion, convert_checkpoint
-from jackstay.build.options import Dtype
-from jackstay.build.sources import fetch_checkpoint, fetch_weights
+from jackstay.backends.choice import require_tensorrt_llm
+from jackstay.backends.trtllm.convert import Conversion, convert_checkpoint
+from jackstay.config import Dtype
 from jackstay.errors import JackstayError
+from jackstay.models.sources import fetch_checkpoint, fetch_weights
 
 PRECISIONS = {"int8": "int8", "int4": "int4", "int4_awq": "awq"}
 

@@ -13,9 +13,9 @@ from runpy import run_path
 if not find_spec("jackstay"):
     run_path(f"{Path(__file__).resolve().parents[1]}/scripts/setup_venv.py")["enter_venv"]()
 
-from jackstay.build.sources import fetch_tokenizer
-from jackstay.build.tokenizer_info import describe_for_ensemble, write_tokenizer_info
+from jackstay.backends.trtllm.tokenizer_info import describe_for_ensemble, write_tokenizer_info
 from jackstay.errors import JackstayError
+from jackstay.models.sources import fetch_tokenizer
 
 
 def main() -> None:

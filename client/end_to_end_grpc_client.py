@@ -22,7 +22,7 @@ from jackstay.client.requests import checked_request
 from jackstay.client.transports import Endpoint, Transport
 from jackstay.client.transports.triton_grpc import TritonGrpc
 from jackstay.errors import JackstayError, RequestError
-from jackstay.wire import INPUTS, MODEL_NAMES, Request
+from jackstay.types import INPUTS, MODEL_NAMES, Request
 
 UNSUPPORTED_FLAGS = (
     "--embedding-bias-words",

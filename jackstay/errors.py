@@ -1,7 +1,10 @@
 """Every failure that jackstay expects, and how one crosses the wire."""
 
 import re
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
+
+if TYPE_CHECKING:
+    from pydantic import ValidationError
 
 
 class JackstayError(Exception):
@@ -94,3 +97,8 @@ def from_wire(message: str, untagged: type[JackstayError] = ServerError) -> Jack
     if tag := _TAG.search(message):
         return _BY_CODE[tag[1]](message[tag.end() :])
     return untagged(message)
+
+
+def first_fault(error: "ValidationError") -> str:
+    fault = error.errors()[0]
+    return f"{'.'.join(map(str, fault['loc'])) or 'content'}: {fault['msg']}"

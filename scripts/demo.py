@@ -5,13 +5,13 @@ import sys
 
 import cyclopts
 
+from jackstay.backends.prepare import ModelSettings
 from jackstay.client import Client
 from jackstay.errors import JackstayError
 from jackstay.guides import Guide
 from jackstay.launch.options import ServerOptions
 from jackstay.launch.serve import serving
 from jackstay.launch.supervisor import interrupt_on_signals
-from jackstay.repository.prepare import ModelSettings
 
 DEFAULTS = ModelSettings()
 PERSON = {

@@ -13,7 +13,7 @@ for name in ("JACKSTAY_API_KEY", "JACKSTAY_API_KEY_FILE", "JACKSTAY_URL"):
 
 @pytest.fixture(scope="session")
 def checkpoint_dir():
-    from jackstay.build.sources import fetch_checkpoint
+    from jackstay.models.sources import fetch_checkpoint
 
     return fetch_checkpoint(MODEL).folder
 

@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from jackstay import wire
+from jackstay import types
 from jackstay.bench.grading import is_right_call
 from jackstay.bench.workload import Row
 from jackstay.client.concurrency import for_each
@@ -18,7 +18,7 @@ class Outcome:
     text: str = ""
     first_token_s: float | None = None
     latency_s: float = 0
-    last: wire.Piece | None = None
+    last: types.Output | None = None
     error: JackstayError | None = None
 
     @property
@@ -54,7 +54,7 @@ async def take_turn(
     return Turn(outcomes, time.perf_counter() - start)
 
 
-async def _send(transport: Transport, request: wire.Request, outcome: Outcome) -> None:
+async def _send(transport: Transport, request: types.Request, outcome: Outcome) -> None:
     start = time.perf_counter()
     try:
         async for pieces in transport.send(request):

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
-from jackstay import wire
+from jackstay import types
 from jackstay.errors import GuideError, SetupError
 from jackstay.guides import Guide
 
@@ -36,11 +36,11 @@ class Row(BaseModel):
     def guide(self) -> Guide | None:
         return None if self.schema_ is None else Guide.json_schema(self.schema_)
 
-    def to_wire(self, tag: str, stream: bool) -> wire.Request:
+    def to_wire(self, tag: str, stream: bool) -> types.Request:
         """A greedy request whose first message begins with `tag`."""
         messages = [message.model_dump() for message in self.messages]
         messages[0]["content"] = tag + messages[0]["content"]
-        return wire.Request(
+        return types.Request(
             messages=json.dumps(messages),
             max_tokens=self.max_tokens,
             temperature=0,

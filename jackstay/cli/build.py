@@ -4,7 +4,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from jackstay.build.options import BuildOptions
+from jackstay.config import BuildOptions
 
 _DEFAULTS = BuildOptions()
 
@@ -27,8 +27,8 @@ def build(
     dry_run
         Print the plan and a memory estimate. It needs no GPU and fetches no weights.
     """
-    from jackstay.build import pipeline
-    from jackstay.build.dry_run import describe_build
+    from jackstay.backends import builds as pipeline
+    from jackstay.backends.dry_run import describe_build
 
     if dry_run:
         print(describe_build(model, options))

@@ -3,7 +3,7 @@
 import textwrap
 from pathlib import Path
 
-from jackstay.build.options import Backend
+from jackstay.config import Backend
 from jackstay.errors import SetupError
 
 

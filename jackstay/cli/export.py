@@ -5,9 +5,9 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
+from jackstay.backends.prepare import ModelSettings
 from jackstay.export.options import ExportOptions
 from jackstay.launch.options import ServerOptions, Switch
-from jackstay.repository.prepare import ModelSettings
 
 _SETTINGS, _SERVER, _OPTIONS = ModelSettings(), ServerOptions(), ExportOptions()
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from jackstay.repository.prepare import ModelSettings, prepare
+from jackstay.backends.prepare import ModelSettings, prepare
 
 _DEFAULTS = ModelSettings()
 

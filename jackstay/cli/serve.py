@@ -4,8 +4,8 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
+from jackstay.backends.prepare import ModelSettings
 from jackstay.launch.options import ServerOptions
-from jackstay.repository.prepare import ModelSettings
 
 _SETTINGS, _OPTIONS = ModelSettings(), ServerOptions()
 

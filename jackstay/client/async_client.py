@@ -22,7 +22,7 @@ from jackstay.client.requests import Options, Prompt, build_request
 from jackstay.client.transports import open_transport
 from jackstay.errors import JackstayError, RequestError, UnavailableError
 from jackstay.guides import Guide
-from jackstay.wire import Piece, Request
+from jackstay.types import Output, Request
 
 if TYPE_CHECKING:
     # Unlike `type`, it covers Literal. mypy reads it only outside a union, hence the overloads.
@@ -187,10 +187,10 @@ class AsyncClient:
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
 
-    async def _collect(self, request: Request) -> list[Piece]:
+    async def _collect(self, request: Request) -> list[Output]:
         return [piece async for pieces in self._transport.send(request) for piece in pieces]
 
-    async def _responses(self, request: Request) -> AsyncGenerator[list[Piece], None]:
+    async def _responses(self, request: Request) -> AsyncGenerator[list[Output], None]:
         async for attempt in self._retrying.copy():
             with attempt:
                 responses = self._transport.send(request)

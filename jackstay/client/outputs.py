@@ -14,7 +14,7 @@ from jackstay.guides import Guide
 
 
 @dataclass(frozen=True)
-class Output:
+class OutputType:
     guide: Guide | None
     parse: Callable[[str], Any]
 
@@ -23,12 +23,12 @@ def is_json(guide: Guide | None) -> bool:
     return guide is not None and guide.kind in ("json", "json_schema")
 
 
-def read_output(wanted: Any) -> Output:
+def read_output(wanted: Any) -> OutputType:
     """`wanted` is a `Guide`, or any type that Pydantic knows. `str` and None mean free text."""
     if wanted is None or wanted is str:
-        return Output(None, str)
+        return OutputType(None, str)
     if isinstance(wanted, Guide):
-        return Output(wanted, _parse_json if is_json(wanted) else str)
+        return OutputType(wanted, _parse_json if is_json(wanted) else str)
     if isinstance(wanted, str) or not isinstance(wanted, Hashable):
         raise GuideError(
             f"expected a type or a Guide, not a {type(wanted).__name__}: "
@@ -45,9 +45,9 @@ def _parse_json(text: str) -> Any:
 
 
 @lru_cache(maxsize=256)
-def _read_type(wanted: Any) -> Output:
+def _read_type(wanted: Any) -> OutputType:
     if labels := _labels(wanted):
-        return Output(Guide.choice(list(labels)), labels.__getitem__)
+        return OutputType(Guide.choice(list(labels)), labels.__getitem__)
     try:
         adapter = TypeAdapter(wanted)
         schema = adapter.json_schema()
@@ -60,7 +60,7 @@ def _read_type(wanted: Any) -> Output:
         except ValidationError as error:  # A model's own validators know more than its schema.
             raise CheckFailedError(f"the reply {text!r} fails validation: {error}") from error
 
-    return Output(Guide.json_schema(schema), parse)
+    return OutputType(Guide.json_schema(schema), parse)
 
 
 def _labels(wanted: Any) -> dict[str, Any] | None:

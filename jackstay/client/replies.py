@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Generic, Self, TypeVar
 
 from jackstay.client import background
-from jackstay.client.outputs import Output
+from jackstay.client.outputs import OutputType
 from jackstay.client.transports.base import join_pieces
-from jackstay.wire import FinishReason, Piece
+from jackstay.types import FinishReason, Output
 
 T = TypeVar("T")
 
@@ -30,7 +30,7 @@ class Reply(Generic[T]):
     num_attempts: int
 
     @classmethod
-    def join(cls, pieces: list[Piece], output: Output) -> Self:
+    def join(cls, pieces: list[Output], output: OutputType) -> Self:
         whole = join_pieces(pieces)
         return cls(
             value=output.parse(whole.text_output),
@@ -51,10 +51,10 @@ class AsyncStream(Generic[T]):
     Closing it, or dropping it, cancels the request.
     """
 
-    def __init__(self, responses: AsyncGenerator[list[Piece], None], output: Output) -> None:
+    def __init__(self, responses: AsyncGenerator[list[Output], None], output: OutputType) -> None:
         self._responses = responses
         self._output = output
-        self._pieces: list[Piece] = []
+        self._pieces: list[Output] = []
         self._reply: Reply[T] | None = None
 
     @property

@@ -1,4 +1,4 @@
-"""From a caller's prompt and options to a `wire.Request`."""
+"""From a caller's prompt and options to a `types.Request`."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from jackstay.errors import RequestError
 from jackstay.guides import Guide
-from jackstay.wire import Request
+from jackstay.types import Request
 
 Prompt = str | Sequence[Mapping[str, Any]]
 """What the user says, or chat messages such as `{"role": "user", "content": "Hello"}`."""

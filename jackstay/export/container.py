@@ -5,17 +5,17 @@ from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path, PurePosixPath
 
-from jackstay.build import machine
-from jackstay.build.backends import is_cpu_engine
-from jackstay.build.engine_config import EngineConfig
-from jackstay.build.options import Backend, to_flags
-from jackstay.build.progress import report
-from jackstay.build.sources import find_hub_id
+from jackstay.backends.choice import is_cpu_engine
+from jackstay.backends.prepare import ModelSettings, refuse_foreign_flags
+from jackstay.backends.trtllm import machine
+from jackstay.backends.trtllm.engine_config import EngineConfig
+from jackstay.config import Backend, to_flags
 from jackstay.errors import SetupError
 from jackstay.export.options import ExportOptions
 from jackstay.launch.network import flag_name
 from jackstay.launch.options import ServerOptions
-from jackstay.repository.prepare import ModelSettings, refuse_foreign_flags
+from jackstay.models.progress import report
+from jackstay.models.sources import find_hub_id
 
 CACHE_DIR = PurePosixPath("/cache")
 CPU_USER_ID = 1000

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from jackstay.build.machine import CONTAINER
+from jackstay.backends.trtllm.machine import CONTAINER
 from jackstay.export.container import CACHE_DIR, CPU_USER_ID, Container
 from jackstay.launch.network import resolve_host
 

@@ -1,6 +1,6 @@
 """The Kubernetes objects of one served model."""
 
-from jackstay.build.options import DEFAULT_BATCH_SIZE
+from jackstay.config import DEFAULT_BATCH_SIZE
 from jackstay.export.container import Container
 from jackstay.export.pods import (
     START_TIMEOUT_S,

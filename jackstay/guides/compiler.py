@@ -18,7 +18,7 @@ from jackstay.guides.limits import MAX_COMPILE_S, OutOfTimeError, time_limit
 from jackstay.guides.worker import Worker
 
 if TYPE_CHECKING:
-    from jackstay.tokenizer import Tokenizer
+    from jackstay.models.tokenizer import Tokenizer
 
 _MAX_IDLE_S = 30.0
 _MAX_CACHED_GUIDES = 1024
@@ -107,8 +107,8 @@ class Compiler:
     @classmethod
     def for_model(cls, model: str, **options: Any) -> "Compiler":
         """For an alias, a hub id or a folder. Only the tokenizer is fetched."""
-        from jackstay.build.sources import fetch_checkpoint
-        from jackstay.tokenizer import Tokenizer
+        from jackstay.models.sources import fetch_checkpoint
+        from jackstay.models.tokenizer import Tokenizer
 
         return cls(Tokenizer(fetch_checkpoint(str(model), weights=False).folder), **options)
 

@@ -10,15 +10,15 @@ from importlib import metadata
 from importlib.util import find_spec
 from typing import NamedTuple
 
-from jackstay.build import machine
-from jackstay.build.backends import check_pytorch_release, not_installed
-from jackstay.build.cache import Manifest
-from jackstay.build.memory import check_memory, format_size
+from jackstay.backends.choice import check_pytorch_release, not_installed
+from jackstay.backends.trtllm import machine
+from jackstay.backends.trtllm.memory import check_memory, format_size
 from jackstay.errors import SetupError
 from jackstay.launch.needs import Needs
 from jackstay.launch.plan import SHARED_MEMORY_MIB, uses_mpirun
 from jackstay.launch.triton import Triton
 from jackstay.launch.workspace import SHARED_MEMORY
+from jackstay.models.cache import Manifest
 
 # The newest Triton release that holds each TensorRT-LLM, from Triton's compatibility table.
 _CONTAINER_TAGS = {

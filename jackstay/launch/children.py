@@ -8,9 +8,9 @@ from collections import deque
 from contextlib import suppress
 from pathlib import Path
 
-from jackstay.build.progress import report
 from jackstay.launch.sessions import kill_sessions
 from jackstay.launch.workspace import Workspace
+from jackstay.models.progress import report
 
 # What Triton says of a missing GPU, and the signals that the supervisor reports itself.
 _CPU_NOISE = re.compile(

@@ -4,13 +4,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from jackstay.build import machine
-from jackstay.build.backends import is_cpu_engine
-from jackstay.build.engine_config import EngineConfig
-from jackstay.build.options import Backend
+from jackstay.backends.choice import is_cpu_engine
+from jackstay.backends.trtllm import machine
+from jackstay.backends.trtllm.engine_config import EngineConfig
+from jackstay.config import Backend, Deployment
 from jackstay.launch.repository import Repository, parameter
 from jackstay.launch.triton import has_backend
-from jackstay.repository.settings import Deployment
 
 
 @dataclass(frozen=True)

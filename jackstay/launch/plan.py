@@ -6,11 +6,11 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from jackstay.config import Deployment
 from jackstay.launch.access import access_flags
 from jackstay.launch.network import local_url
 from jackstay.launch.options import ServerOptions
 from jackstay.launch.triton import Triton, python_environment
-from jackstay.repository.settings import Deployment
 
 SHARED_MEMORY_MIB = 16
 """What each of our two Python models takes at first. It grows with the requests in flight."""
@@ -100,7 +100,7 @@ class Plan:
         assert self.deployment
         models = dict.fromkeys([self.deployment.model, *self.model_names])
         return [
-            *(sys.executable, "-X", name, "-P", "-m", "jackstay.openai_api"),
+            *(sys.executable, "-X", name, "-P", "-m", "jackstay.frontends.openai"),
             f"--host={self.options.host}",
             f"--port={self.options.openai_port}",
             f"--triton-url={self.url('grpc', self.options.grpc_port)}",

@@ -5,7 +5,7 @@ import re
 
 import httpx
 
-from jackstay import errors, wire
+from jackstay import errors, types
 from jackstay.client.access import KEY_HEADER, bearer
 from jackstay.launch.plan import Plan
 
@@ -17,7 +17,7 @@ _PROOF = {
     "guided_decoding_guide": _PROOF_PATTERN,
 }
 # Triton's batcher refuses a request that has no tensor at all.
-_HEALTH_PROBE = {wire.HEALTH_PROBE: True, "text_input": ""}
+_HEALTH_PROBE = {types.HEALTH_PROBE: True, "text_input": ""}
 _QUEUE_DEPTH = re.compile(r"^jackstay_queue_depth\S* (\S+)$", re.MULTILINE)
 _QUICK_TIMEOUT_S = 2
 

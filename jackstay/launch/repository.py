@@ -5,10 +5,10 @@ from pathlib import Path
 
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
-from jackstay.build.progress import report
+from jackstay.config import SETTINGS_FILE, Deployment
 from jackstay.errors import SetupError
+from jackstay.models.progress import report
 from jackstay.repository.placeholders import find_placeholders
-from jackstay.repository.settings import SETTINGS_FILE, Deployment
 from jackstay.repository.templates import parse_config
 
 # Between quotes, any other placeholder of NVIDIA's templates stands for a default.

@@ -5,8 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from jackstay.build.progress import report
-from jackstay.build.sources import find_hub_id
+from jackstay.backends.prepare import ModelSettings, prepare
 from jackstay.client.access import read_api_key
 from jackstay.errors import SetupError
 from jackstay.launch.access import check_exposure
@@ -19,7 +18,8 @@ from jackstay.launch.repository import Repository
 from jackstay.launch.supervisor import Server, running
 from jackstay.launch.triton import Triton
 from jackstay.launch.workspace import open_workspace, sweep_workspaces
-from jackstay.repository.prepare import ModelSettings, prepare
+from jackstay.models.progress import report
+from jackstay.models.sources import find_hub_id
 from jackstay.repository.render import write_repository
 
 

@@ -11,7 +11,6 @@ from dataclasses import replace
 import httpx
 import psutil
 
-from jackstay.build.progress import report
 from jackstay.client.access import read_api_key
 from jackstay.errors import ServerError, SetupError
 from jackstay.launch.access import hide_key
@@ -22,6 +21,7 @@ from jackstay.launch.sessions import find_members, is_alive, with_offshoots
 from jackstay.launch.summary import summarize
 from jackstay.launch.triton import STUB
 from jackstay.launch.workspace import Workspace
+from jackstay.models.progress import report
 
 _POLL_S = 0.1
 _WATCH_INTERVAL_S = 0.5

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
-from jackstay.build.machine import container_command
+from jackstay.backends.trtllm.machine import container_command
 from jackstay.errors import SetupError
 
 STUB = "triton_python_backend_stub"

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from jackstay.build.progress import report
 from jackstay.errors import SetupError
+from jackstay.models.progress import report
 from jackstay.repository.templates import escape, parse_config
 
 _DEFAULTS = {"max_queue_size": "0", "max_queue_delay_microseconds": "0"}

@@ -3,10 +3,10 @@
 import shutil
 from pathlib import Path
 
-from jackstay import wire
-from jackstay.build.engine_config import EngineConfig
+from jackstay import types
+from jackstay.backends.trtllm.engine_config import EngineConfig
+from jackstay.config import SETTINGS_FILE, TOKENIZER_INFO_FILE, Deployment
 from jackstay.errors import SetupError
-from jackstay.repository.settings import SETTINGS_FILE, TOKENIZER_INFO_FILE, Deployment
 from jackstay.repository.templates import render_template
 
 _STAGING = ".jackstay-staging"
@@ -42,7 +42,7 @@ def check_output(output: Path) -> None:
 
 def _render(deployment: Deployment, output: Path) -> dict[Path, bytes]:
     """The files in the order of writing. The first marks the folder as ours."""
-    values = {"deployment": deployment, "inputs": wire.INPUTS, "outputs": wire.OUTPUTS}
+    values = {"deployment": deployment, "inputs": types.INPUTS, "outputs": types.OUTPUTS}
     files = {SETTINGS_FILE: f"{deployment.model_dump_json(indent=2)}\n".encode()}
     for model_name, module in _TEXT_MODELS.items():
         for name in ("config.pbtxt", "1/model.py"):

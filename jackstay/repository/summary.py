@@ -4,8 +4,8 @@ import shlex
 import sys
 from pathlib import Path
 
-from jackstay.build.engine_config import EngineConfig
-from jackstay.repository.settings import TOKENIZER_INFO_FILE, Deployment
+from jackstay.backends.trtllm.engine_config import EngineConfig
+from jackstay.config import TOKENIZER_INFO_FILE, Deployment
 
 # Only a checkout has it.
 _LAUNCHER = Path(__file__).parents[2] / "scripts" / "launch_triton_server.py"

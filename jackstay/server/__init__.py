@@ -1,1 +1,1 @@
-"""What runs inside Triton's Python backend: the request's path, the same for every runtime."""
+"""The two modules that Triton loads. Stored repositories import them by these names."""

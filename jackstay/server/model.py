@@ -6,14 +6,14 @@ from pathlib import Path
 
 import triton_python_backend_utils as pb_utils
 
-from jackstay.repository.settings import Deployment
-from jackstay.runtimes import load_runtime
-from jackstay.server.dispatcher import Dispatcher
-from jackstay.server.loop import LoopThread
-from jackstay.server.metrics import Publisher
-from jackstay.server.service import Service
-from jackstay.server.triton_call import TritonCall
-from jackstay.tokenizer import Tokenizer
+from jackstay.backends import load_runtime
+from jackstay.config import Deployment
+from jackstay.core.metrics import Publisher
+from jackstay.core.pipeline import Service
+from jackstay.frontends.triton.dispatcher import Dispatcher
+from jackstay.frontends.triton.loop import LoopThread
+from jackstay.frontends.triton.triton_call import TritonCall
+from jackstay.models.tokenizer import Tokenizer
 
 # A decode step gives up the GIL dozens of times. While a guide compiles, each would cost it
 # Python's default turn of 5 ms.

@@ -7,10 +7,10 @@ from collections import OrderedDict
 import triton_python_backend_utils as pb_utils
 
 from jackstay.errors import JackstayError, ServerError, UnavailableError
-from jackstay.server.call import POLL_INTERVAL_S, Call, poll_cancelled
-from jackstay.server.link import Link
-from jackstay.server.loop import LoopThread
-from jackstay.server.triton_call import TritonCall
+from jackstay.frontends.triton.call import POLL_INTERVAL_S, Call, poll_cancelled
+from jackstay.frontends.triton.link import Link
+from jackstay.frontends.triton.loop import LoopThread
+from jackstay.frontends.triton.triton_call import TritonCall
 
 
 class TritonPythonModel:

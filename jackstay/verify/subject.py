@@ -8,7 +8,7 @@ import httpx
 
 from jackstay.client.transports import Transport
 from jackstay.errors import RequestError, UnavailableError
-from jackstay.wire import Request
+from jackstay.types import Request
 
 # It hints at no format, so a reply fits a guide only if the guide made it.
 PROMPT = "Once upon a time there was"

@@ -3,11 +3,10 @@
 import asyncio
 from contextlib import closing
 
-from jackstay.repository.settings import Deployment
-from jackstay.runtimes.cpu.options import CpuOptions
-from jackstay.runtimes.cpu.runner import Runner
-from jackstay.runtimes.cpu.runtime import CpuRuntime
-from jackstay.runtimes.protocol import Update
+from jackstay.backends.openvino.runner import Runner
+from jackstay.config import CpuOptions, Deployment
+from jackstay.core.runtime import Update
+from jackstay.engine.runtime import CpuRuntime
 
 
 def make_runner(engine_dir):

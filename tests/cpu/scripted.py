@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from jackstay.runtimes.cpu.decoding import Decoding
-from jackstay.runtimes.protocol import Job
+from jackstay.core.runtime import Job
+from jackstay.engine.decoding import Decoding
 
 NUM_LOGITS = 6
 END = 0

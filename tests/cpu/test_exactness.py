@@ -8,9 +8,10 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from benchmarks.quality import compare_with_transformers
-from jackstay.build.openvino_engine import export_engine
-from jackstay.runtimes.protocol import Job, Sampling
-from jackstay.tokenizer import Tokenizer
+from jackstay.backends.openvino.stored_engine import export_engine
+from jackstay.core.runtime import Job
+from jackstay.models.tokenizer import Tokenizer
+from jackstay.types import SamplingParams
 from tests.cpu.harness import make_runner, open_runtime, run_alone, run_together
 from tests.tiny_models import make_tiny_llama, make_tiny_qwen
 
@@ -42,7 +43,7 @@ TINY_MODELS = {
 }
 
 
-def make_jobs(tokenizer, sampling=Sampling()):  # noqa: B008
+def make_jobs(tokenizer, sampling=SamplingParams()):  # noqa: B008
     return [Job(tokenizer.encode(text), 34, tokenizer.end_token_ids, sampling) for text in PROMPTS]
 
 
@@ -102,7 +103,7 @@ def int8_runner(checkpoint_dir, tmp_path_factory):
 
 
 def test_a_seeded_8_bit_reply_does_not_depend_on_the_schedule(int8_runner, checkpoint_dir):
-    jobs = make_jobs(Tokenizer(checkpoint_dir), Sampling(temperature=1.0, seed=7))
+    jobs = make_jobs(Tokenizer(checkpoint_dir), SamplingParams(temperature=1.0, seed=7))
     first, *others = replies_under_each_schedule(int8_runner, jobs)
     assert others == [first] * 4
 

@@ -1,8 +1,8 @@
 import pytest
 
-from jackstay.runtimes.cpu.blocks import BlockPool
-from jackstay.runtimes.cpu.fairness import SLOW_SHARE, Fairness
-from jackstay.runtimes.cpu.scheduler import Scheduler, Sequence, StepLimits
+from jackstay.engine.blocks import BlockPool
+from jackstay.engine.fairness import SLOW_SHARE, Fairness
+from jackstay.engine.scheduler import Scheduler, Sequence, StepLimits
 
 
 def share_time(mask_costs_s, num_steps=2000, step_s=0.01):

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import pytest
 
-from jackstay.build.openvino_engine import check_supported, export_engine
+from jackstay.backends.openvino.stored_engine import check_supported, export_engine
+from jackstay.core.runtime import Job
 from jackstay.errors import RequestError, ServerError, SetupError
 from jackstay.guides import Compiler, Guide
-from jackstay.runtimes.protocol import Job, Sampling
-from jackstay.tokenizer import Tokenizer
+from jackstay.models.tokenizer import Tokenizer
 from tests.cpu.harness import collect, make_runner, open_runtime, run_alone
 from tests.tiny_models import make_tiny_llama, make_tiny_qwen
 
@@ -33,11 +33,11 @@ class Model:
         self.runner = make_runner(folder / "engine")
         self.compiler = Compiler(self.tokenizer)
 
-    def job(self, guide, engine="auto", max_tokens=200, **sampling):
+    def job(self, guide, engine="auto", max_tokens=200, bad_words=(), **sampling):
         compiled = self.compiler.compile(guide, engine)
         prompt = self.tokenizer.encode("Hello there")
         ends = self.tokenizer.end_token_ids
-        return Job(prompt, max_tokens, ends, Sampling(**sampling), compiled)
+        return Job(prompt, max_tokens, ends, sampling, compiled, bad_words=bad_words)
 
     def text(self, update):
         return b"".join(self.tokenizer.token_bytes[token] for token in update.token_ids).decode()

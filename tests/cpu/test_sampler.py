@@ -5,15 +5,16 @@ import pytest
 import torch
 import transformers
 
+from jackstay.core.runtime import Job
+from jackstay.engine.sampler import Sampler
 from jackstay.errors import RequestError
-from jackstay.runtimes.cpu.sampler import Sampler
-from jackstay.runtimes.protocol import Job, Sampling
+from jackstay.types import SamplingParams
 
 END = 3
 
 
-def pick(logits, reply=(), prompt=(0,), mask=None, **settings):
-    sampler = Sampler(Job(list(prompt), 10, (END,), Sampling(**settings)))
+def pick(logits, reply=(), prompt=(0,), mask=None, bad_words=(), **settings):
+    sampler = Sampler(Job(list(prompt), 10, (END,), settings, bad_words=bad_words))
     mask = None if mask is None else np.array(mask, bool)
     return sampler.pick(np.array(logits, np.float32), mask, [*prompt, *reply])
 
@@ -41,7 +42,7 @@ def test_draws_follow_the_distribution_of_transformers(settings):
         ]
     )
     expected = warp(None, torch.tensor(logits[None]))[0].softmax(-1).numpy()
-    sampler = Sampler(Job([0], 1, (), Sampling(**settings)))
+    sampler = Sampler(Job([0], 1, (), SamplingParams(**settings)))
     counts = Counter(sampler.pick(logits.copy(), None, [0]) for _ in range(4000))
     assert all(expected[token] > 0 for token in counts)
     np.testing.assert_allclose([counts[token] / 4000 for token in range(12)], expected, atol=0.025)

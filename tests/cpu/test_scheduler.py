@@ -3,12 +3,12 @@ from unittest.mock import Mock
 
 import pytest
 
+from jackstay.core.runtime import Job
+from jackstay.engine.decoding import Decoding
+from jackstay.engine.engine import Engine
+from jackstay.engine.scheduler import StepLimits
+from jackstay.engine.speculation import Drafter
 from jackstay.errors import ServerError
-from jackstay.runtimes.cpu.decoding import Decoding
-from jackstay.runtimes.cpu.drafts import Drafter
-from jackstay.runtimes.cpu.engine import Engine
-from jackstay.runtimes.cpu.scheduler import StepLimits
-from jackstay.runtimes.protocol import Job
 from tests.cpu.scripted import ScriptedRunner, expected_reply, finish, submit
 
 

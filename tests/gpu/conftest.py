@@ -3,7 +3,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from jackstay.repository.settings import Deployment
+from jackstay.config import Deployment
 from tests.gpu.chain import follow_chain
 from tests.gpu.pupil import make_pupil
 from tests.servers import run_jackstay
@@ -78,6 +78,6 @@ def install_standins(tmp_path, monkeypatch):
         return standins
 
     yield install
-    drivers = ("jackstay.runtimes.tensorrt.executor", "jackstay.runtimes.tensorrt.llm_api")
+    drivers = ("jackstay.backends.trtllm.executor", "jackstay.backends.trtllm.llm_api")
     for name in [name for name in sys.modules if name.startswith(("tensorrt_llm", *drivers))]:
         del sys.modules[name]

@@ -11,7 +11,7 @@ import openai
 import pydantic
 import pytest
 
-from jackstay.tokenizer import Tokenizer
+from jackstay.models.tokenizer import Tokenizer
 from tests.gpu.pupil import QUESTION
 
 ENDLESS = {"text_input": QUESTION, "end_id": -1, "max_tokens": 400}

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from jackstay.tokenizer import Tokenizer
+from jackstay.models.tokenizer import Tokenizer
 from tests.gpu.chain import type_in
 from tests.gpu.pupil import QUESTION
 

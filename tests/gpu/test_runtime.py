@@ -5,16 +5,16 @@ from contextlib import closing
 
 import pytest
 
+from jackstay.backends import load_runtime
+from jackstay.backends.trtllm import watchdog
+from jackstay.backends.trtllm.cpp import find_grpc_url
+from jackstay.backends.trtllm.orders import make_order
+from jackstay.config import Deployment, GpuOptions
+from jackstay.core.runtime import Job
 from jackstay.errors import RequestError, ServerError, SetupError
 from jackstay.guides import Compiler, Guide
-from jackstay.repository.settings import Deployment
-from jackstay.runtimes import load_runtime
-from jackstay.runtimes.protocol import Job, Sampling
-from jackstay.runtimes.tensorrt import watchdog
-from jackstay.runtimes.tensorrt.cpp import find_grpc_url
-from jackstay.runtimes.tensorrt.options import GpuOptions
-from jackstay.runtimes.tensorrt.orders import make_order
-from jackstay.tokenizer import Tokenizer
+from jackstay.models.tokenizer import Tokenizer
+from jackstay.types import SamplingParams
 
 
 @pytest.fixture(scope="module")
@@ -64,9 +64,9 @@ def test_pytorch_takes_a_sampler_that_honours_bad_words(
     install_standins, load, tokenizer, write, version
 ):
     install_standins(version=version)
-    sampling = Sampling(bad_words=(tuple(tokenizer.encode(" one two")),))
+    job = {"bad_words": (tuple(tokenizer.encode(" one two")),)}
     with load("pytorch") as runtime:
-        assert " one two" not in asyncio.run(write(runtime, sampling=sampling))
+        assert " one two" not in asyncio.run(write(runtime, **job))
 
 
 def test_pytorch_needs_nothing_beyond_the_stable_api(
@@ -94,9 +94,12 @@ def test_pytorch_needs_nothing_beyond_the_stable_api(
     )
     monkeypatch.delattr(llmapi, "TorchLlmArgs")
     monkeypatch.delattr(llmapi.LLM, "_check_health")
-    sampling = Sampling(presence_penalty=0.1, bad_words=(tuple(tokenizer.encode(" one two")),))
+    job = {
+        "sampling": {"presence_penalty": 0.1},
+        "bad_words": (tuple(tokenizer.encode(" one two")),),
+    }
     with load("pytorch") as runtime:
-        assert " one two" not in asyncio.run(write(runtime, sampling=sampling))
+        assert " one two" not in asyncio.run(write(runtime, **job))
         runtime.check_health()
     assert standins.events("llm")[0]["sampler_type"] == "auto"
 
@@ -115,14 +118,14 @@ def test_an_engine_without_chunked_context_limits_the_prompt(install_standins, l
     with load("python") as runtime:
         assert runtime.max_prompt_len == 64
         with pytest.raises(RequestError, match="min_tokens"):
-            asyncio.run(write(runtime, "\n" * 60, sampling=Sampling(min_tokens=10)))
+            asyncio.run(write(runtime, "\n" * 60, sampling=SamplingParams(min_tokens=10)))
 
 
 @pytest.mark.parametrize(
     "setting", [{"top_k": 1025}, {"temperature": 1e38}, {"repetition_penalty": 1e-38}]
 )
 def test_a_value_that_tensorrt_llm_would_bend_or_choke_on_is_refused_by_name(setting):
-    job = Job([1], 1, (2,), Sampling(**{"temperature": 1} | setting))
+    job = Job([1], 1, (2,), SamplingParams(**{"temperature": 1} | setting))
     with pytest.raises(RequestError, match=next(iter(setting))):
         make_order(job, num_logits=32000)
 

@@ -6,8 +6,8 @@ from datetime import timedelta
 
 import pytest
 
-from jackstay.build.tokenizer_info import describe_tokenizer
-from jackstay.tokenizer import Tokenizer
+from jackstay.backends.trtllm.tokenizer_info import describe_tokenizer
+from jackstay.models.tokenizer import Tokenizer
 
 
 @pytest.fixture

@@ -3,9 +3,9 @@ import asyncio
 import pytest
 
 from jackstay.client.transports import Endpoint, Transport
+from jackstay.types import Output
 from jackstay.verify.checks import CHECKS
 from jackstay.verify.suite import run_suite
-from jackstay.wire import Piece
 from tests.servers import free_ports, run_jackstay
 
 
@@ -32,7 +32,7 @@ class GuidesOff(Transport):
     """Like TensorRT-LLM without a guided decoding backend: it answers, whatever it is asked."""
 
     async def _exchange(self, request):
-        yield [Piece(" a dragon", finish_reason="stop", num_output_tokens=2)]
+        yield [Output(" a dragon", finish_reason="stop", num_output_tokens=2)]
 
     async def is_ready(self):
         return True

@@ -1,7 +1,7 @@
 import pytest
 
 from jackstay.guides import Compiler
-from jackstay.tokenizer import Tokenizer
+from jackstay.models.tokenizer import Tokenizer
 from tests.tiny_models import make_tiny_llama, make_tiny_qwen
 
 

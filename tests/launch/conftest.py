@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from tests.build.conftest import gpu_machine, jackstay
+from tests.models.conftest import gpu_machine, jackstay
 from tests.repository.conftest import make_engine
 from tests.servers import SMALL_CPU
 from tests.tiny_models import make_tiny_llama

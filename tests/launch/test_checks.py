@@ -6,14 +6,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from jackstay.build.cache import MANIFEST_FILE, Manifest, Recipe
+from jackstay.config import SETTINGS_FILE, Deployment
 from jackstay.errors import SetupError
 from jackstay.launch import checks
 from jackstay.launch.options import ServerOptions
 from jackstay.launch.serve import plan_launch
+from jackstay.models.cache import MANIFEST_FILE, Manifest, Recipe
 from jackstay.repository.render import write_repository
-from jackstay.repository.settings import SETTINGS_FILE, Deployment
-from tests.build.conftest import cache, edit_json
+from tests.models.conftest import cache, edit_json
 from tests.servers import port_flags, run_jackstay
 
 __all__ = ["cache"]

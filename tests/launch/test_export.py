@@ -14,8 +14,8 @@ from jackstay.cli import app
 from jackstay.client import Client
 from jackstay.errors import AuthenticationError
 from jackstay.guides import Guide
-from tests.build.conftest import cache
 from tests.launch.traces import eventually, status_of
+from tests.models.conftest import cache
 from tests.servers import JACKSTAY, SMALL_CPU, Server, free_ports, port_flags
 
 __all__ = ["cache"]

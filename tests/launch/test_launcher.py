@@ -11,12 +11,12 @@ import httpx
 import pytest
 
 from benchmarks.server_load import write_with_model
+from jackstay.config import Deployment
 from jackstay.errors import SetupError
 from jackstay.launch.repository import Repository
 from jackstay.repository.render import write_repository
-from jackstay.repository.settings import Deployment
-from tests.build.conftest import ROOT, run_script
 from tests.launch.traces import Traces, eventually, occupying, start_requests, status_of
+from tests.models.conftest import ROOT, run_script
 from tests.servers import JACKSTAY, SMALL_CPU, Server, free_ports, run_jackstay
 from tests.tiny_models import make_tiny_qwen
 

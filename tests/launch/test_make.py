@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from scripts import setup_venv
-from tests.build.conftest import ROOT
+from tests.models.conftest import ROOT
 
 ODD_PATH = "my  models/it's; ${here}"
 

@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import uvicorn
 
 from jackstay.client.transports import Transport
-from jackstay.openai_api.app import create_app
-from jackstay.wire import Piece
+from jackstay.frontends.openai.app import create_app
+from jackstay.types import Output
 
 HANG = object()
 
@@ -40,7 +40,7 @@ class ScriptedModel(Transport):
         reply = self.answer(request)
         steps = [step for part in as_list(reply) for step in as_steps(part)]
         is_cut = request.max_tokens is not None and len(steps) > request.max_tokens
-        whole = Piece(num_input_tokens=10)
+        whole = Output(num_input_tokens=10)
         for step in steps[: request.max_tokens]:
             if isinstance(step, Exception):
                 raise step
@@ -75,7 +75,7 @@ def as_list(reply):
 
 
 def as_steps(part):
-    return [Piece(char) for char in part] if isinstance(part, str) else [part]
+    return [Output(char) for char in part] if isinstance(part, str) else [part]
 
 
 @contextlib.contextmanager

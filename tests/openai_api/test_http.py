@@ -10,8 +10,8 @@ import openai
 import pytest
 
 from jackstay import errors
-from jackstay.openai_api.app import MAX_BODY_BYTES
-from jackstay.wire import Piece
+from jackstay.frontends.openai.app import MAX_BODY_BYTES
+from jackstay.types import Output
 from tests.openai_api.scripted import HANG, ScriptedModel, serve
 
 CHAT = {"model": "scripted", "messages": [{"role": "user", "content": "Hello"}]}
@@ -48,7 +48,7 @@ def test_an_error_after_some_text_ends_the_stream_without_a_finish_reason(script
 
 
 def test_the_sdk_joins_choices_that_begin_out_of_order(scripted_sdk, model):
-    model.replies = [[Piece("c", "", "stop", 2), Piece("b", "", "stop", 1), "a"]]
+    model.replies = [[Output("c", "", "stop", 2), Output("b", "", "stop", 1), "a"]]
     with scripted_sdk.chat.completions.stream(**CHAT, n=3) as stream:
         messages = [choice.message for choice in stream.get_final_completion().choices]
     assert [(m.role, m.content) for m in messages] == [("assistant", text) for text in "abc"]
@@ -119,7 +119,7 @@ def test_the_key_guards_all_but_health():
 
 def test_the_process_imports_nothing_heavy():
     code = (
-        "import sys, jackstay.openai_api.__main__, jackstay.client.transports.triton_grpc;"
+        "import sys, jackstay.frontends.openai.__main__, jackstay.client.transports.triton_grpc;"
         "print({'torch', 'transformers', 'xgrammar', 'llguidance', 'openvino'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -17,7 +17,7 @@ def start_api(triton_url):
     with socket.create_server(("127.0.0.1", 0)) as placeholder:
         port = placeholder.getsockname()[1]
     url = f"http://127.0.0.1:{port}"
-    command = [sys.executable, "-m", "jackstay.openai_api", "--model=m", f"--port={port}"]
+    command = [sys.executable, "-m", "jackstay.frontends.openai", "--model=m", f"--port={port}"]
     with subprocess.Popen(
         [*command, f"--triton-url={triton_url}"],
         env={**os.environ, "JACKSTAY_API_KEY": "key-sesame"},

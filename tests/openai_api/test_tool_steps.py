@@ -5,9 +5,9 @@ import random
 
 import pytest
 
-from jackstay.openai_api.call_opening import OpeningScanner
-from jackstay.tool_prompt import spell_out_tools
-from jackstay.wire import Piece
+from jackstay.frontends.openai.call_opening import OpeningScanner
+from jackstay.models.tool_prompt import spell_out_tools
+from jackstay.types import Output
 
 CITY = {"type": "object", "properties": {"city": {"$ref": "#/$defs/c"}}, "$defs": {"c": {}}}
 TOOLS = [
@@ -134,7 +134,7 @@ def test_with_a_guide_the_words_fit_it(ask, model):
 
 
 def test_a_call_follows_from_the_thinking(scripted_sdk, model):
-    model.replies = [[Piece(reasoning_output="Oslo it is."), "The"], WEATHER, OSLO]
+    model.replies = [[Output(reasoning_output="Oslo it is."), "The"], WEATHER, OSLO]
     reply = scripted_sdk.chat.completions.create(
         model="scripted",
         messages=[{"role": "user", "content": "Hi"}],

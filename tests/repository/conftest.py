@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tests.build.conftest import cache, jackstay, llama, originals, qwen
+from tests.models.conftest import cache, jackstay, llama, originals, qwen
 
 __all__ = ["cache", "jackstay", "llama", "originals", "qwen"]
 

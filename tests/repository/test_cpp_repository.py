@@ -6,12 +6,12 @@ from pathlib import Path
 import pytest
 from tritonclient.grpc.model_config_pb2 import DataType
 
-from jackstay.build.machine import Gpu
-from jackstay.build.memory import check_memory
+from jackstay.backends.trtllm.machine import Gpu
+from jackstay.backends.trtllm.memory import check_memory
+from jackstay.config import Deployment
 from jackstay.errors import SetupError
-from jackstay.repository.settings import Deployment
 from jackstay.repository.templates import parse_config
-from tests.build.conftest import edit_json
+from tests.models.conftest import edit_json
 
 # The tensors of NVIDIA's templates for TensorRT-LLM 1.1 and later, by type and dims.
 SCALAR_INPUTS = {

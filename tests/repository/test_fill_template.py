@@ -9,7 +9,7 @@ import pytest
 from jackstay.errors import SetupError
 from jackstay.repository.placeholders import fill_file, fill_placeholders, parse_substitutions
 from jackstay.repository.templates import parse_config
-from tests.build.conftest import ROOT, run_script
+from tests.models.conftest import ROOT, run_script
 
 # The command lines of NVIDIA's guided decoding walkthrough.
 SHARED_LINES = """

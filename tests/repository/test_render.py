@@ -8,17 +8,17 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from jinja2 import DictLoader
 
-from jackstay import wire
+from jackstay import types
+from jackstay.backends.prepare import ModelSettings
+from jackstay.config import SETTINGS_FILE, Deployment
 from jackstay.errors import SetupError
 from jackstay.launch.options import ServerOptions
 from jackstay.launch.serve import plan_launch
 from jackstay.launch.supervisor import running
 from jackstay.launch.workspace import open_workspace
 from jackstay.repository import templates
-from jackstay.repository.prepare import ModelSettings
-from jackstay.repository.settings import SETTINGS_FILE, Deployment
 from jackstay.repository.templates import parse_config, render_template
-from tests.build.conftest import edit_json, start_command
+from tests.models.conftest import edit_json, start_command
 
 FLAGS = ["--backend=cpu", "--max-seq-len=100", "--no-prefix-cache", "--max-queue-size=5"]
 FLAGS += ["--no-jump-forward"]
@@ -44,10 +44,10 @@ def test_flags_reach_the_stored_settings_and_the_configs_follow_the_wire(jacksta
     stored = Deployment.read(output)
     assert (stored.model, stored.max_seq_len, stored.prefix_cache) == ("llama", 100, False)
     assert (stored.limits.max_queue_size, stored.cpu.jump_forward) == (5, False)
-    for name in wire.MODEL_NAMES:
+    for name in types.MODEL_NAMES:
         config = parse_config((output / name / "config.pbtxt").read_text(), name)
-        assert [tensor.name for tensor in config.input] == list(wire.INPUTS)
-        assert [tensor.name for tensor in config.output] == list(wire.OUTPUTS)
+        assert [tensor.name for tensor in config.input] == list(types.INPUTS)
+        assert [tensor.name for tensor in config.output] == list(types.OUTPUTS)
         assert any((output / name / "1").iterdir())
 
 
@@ -81,7 +81,7 @@ def test_a_repository_is_renewed_and_keeps_the_users_files(jackstay, llama, tmp_
     assert jackstay("repo", llama, "-o", ".", "--max-batch-size", 3).error is None
     assert "max_batch_size: 3\n" in (output / "ensemble" / "config.pbtxt").read_text()
     assert (output / "ensemble" / "notes.txt").read_text() == "mine"
-    assert sorted(path.name for path in output.iterdir()) == sorted(wire.MODEL_NAMES)
+    assert sorted(path.name for path in output.iterdir()) == sorted(types.MODEL_NAMES)
 
 
 def test_a_full_disk_changes_nothing(jackstay, llama, tmp_path):
@@ -133,7 +133,7 @@ def test_a_repository_from_before_newer_tensors_still_serves(
 ):
     inputs = ["text_input", "max_tokens", "guided_decoding_guide_type", "guided_decoding_guide"]
     older = SimpleNamespace(
-        INPUTS=dict(list(wire.INPUTS.items())[:-1]), OUTPUTS=dict(list(wire.OUTPUTS.items())[:-1])
+        INPUTS=dict(list(types.INPUTS.items())[:-1]), OUTPUTS=dict(list(types.OUTPUTS.items())[:-1])
     )
     monkeypatch.setattr("jackstay.repository.render.wire", older)
     jackstay("repo", llama, "-o", tmp_path / "out", "--kv-cache-mib", 8, "--threads", 1)
@@ -141,7 +141,7 @@ def test_a_repository_from_before_newer_tensors_still_serves(
     plan = plan_launch(tmp_path / "out", ServerOptions(**ports, openai=False, hang_timeout_s=120))
     request = dict(zip(inputs, ["Hot?", 20, "regex", "yes|no"], strict=True))
     with open_workspace() as workspace, running(plan, workspace):
-        for name in wire.MODEL_NAMES:
+        for name in types.MODEL_NAMES:
             url = f"http://127.0.0.1:{plan.options.http_port}/v2/models/{name}/generate"
             assert httpx.post(url, json=request, timeout=60).json()["text_output"] in ("yes", "no")
 

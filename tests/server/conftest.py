@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from jackstay.tokenizer import Tokenizer
+from jackstay.models.tokenizer import Tokenizer
 from tests.server.scripted import Scripted
 from tests.tiny_models import make_tiny_llama, make_tiny_qwen
 

@@ -4,11 +4,11 @@ import asyncio
 import json
 from dataclasses import dataclass
 
-from jackstay.runtimes.protocol import Update
-from jackstay.server.inputs import read_request
-from jackstay.server.limits import Limits
-from jackstay.server.service import Service
-from jackstay.wire import INPUTS
+from jackstay.config import Limits
+from jackstay.core.pipeline import Service
+from jackstay.core.runtime import Update
+from jackstay.frontends.triton.inputs import read_request
+from jackstay.types import INPUTS
 
 NEVER = object()
 """A script whose job never answers."""

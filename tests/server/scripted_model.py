@@ -2,8 +2,8 @@
 
 import asyncio
 
+from jackstay.core.runtime import Update
 from jackstay.errors import ServerError
-from jackstay.runtimes.protocol import Update
 from jackstay.server.model import TritonPythonModel
 from tests.server.scripted import NEVER, ScriptedRuntime, spell
 

@@ -10,9 +10,8 @@ import pytest
 
 from benchmarks.server_load import read_text, serve_repository, write_with_model
 from jackstay.client.transports import open_transport
-from jackstay.repository.settings import Deployment
-from jackstay.server.limits import Limits
-from jackstay.wire import HEALTH_PROBE, MODEL_NAMES, Request
+from jackstay.config import Deployment, Limits
+from jackstay.types import HEALTH_PROBE, MODEL_NAMES, Request
 from tests.server.front_door import HTTP, post, url, wait_for_metrics
 from tests.server.scripted import guided
 

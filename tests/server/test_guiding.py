@@ -5,9 +5,9 @@ import threading
 
 import pytest
 
+from jackstay.config import Limits
 from jackstay.errors import DeadlineError
 from jackstay.guides import Compiler
-from jackstay.server.limits import Limits
 from tests.server.scripted import NEVER, guided
 
 DIGIT = guided("regex", r"\d")

@@ -2,10 +2,10 @@
 
 import pytest
 
+from jackstay.config import Limits
 from jackstay.errors import RequestError
-from jackstay.runtimes.protocol import Sampling
-from jackstay.server.inputs import read_request
-from jackstay.server.limits import Limits
+from jackstay.frontends.triton.inputs import read_request
+from jackstay.types import SamplingParams
 from tests.server.scripted import guided, spell, user
 from tests.tiny_models import QWEN_TEMPLATE
 
@@ -115,7 +115,7 @@ def test_nvidias_inputs_pass_at_the_values_that_do_nothing(scripted):
         **guided("", ""),
     )
     (job,) = server.jobs
-    assert (job.sampling, job.guide, job.stream) == (Sampling(), None, False)
+    assert (job.sampling, job.guide, job.stream) == (SamplingParams(), None, False)
 
 
 def test_sampling_inputs_reach_the_runtime(scripted):
@@ -123,21 +123,21 @@ def test_sampling_inputs_reach_the_runtime(scripted):
     settings |= {"repetition_penalty": 1.5, "presence_penalty": -1, "frequency_penalty": 2}
     server = scripted("Hi")
     server.ask(min_tokens=1, **settings)
-    assert server.jobs[0].sampling == Sampling(min_tokens=1, **settings)
+    assert server.jobs[0].sampling == SamplingParams(min_tokens=1, **settings)
 
 
 def test_sampling_draws_a_fresh_seed(scripted):
     server = scripted("Hi")
     for _ in range(3):
         server.ask(temperature=1)
-    assert len({job.sampling.seed for job in server.jobs}) == 3
+    assert len({job.sampling["seed"] for job in server.jobs}) == 3
 
 
 def test_each_sequence_has_a_seed_of_its_own_that_the_requests_seed_decides(scripted):
     server = scripted("Hi")
     for seed in (7, 7, 8):
         server.ask(temperature=1, seed=seed, num_return_sequences=3)
-    seeds = [job.sampling.seed for job in server.jobs]
+    seeds = [job.sampling["seed"] for job in server.jobs]
     assert seeds[0] == 7
     assert seeds[:3] == seeds[3:6]
     assert len(set(seeds)) == 6
@@ -146,7 +146,7 @@ def test_each_sequence_has_a_seed_of_its_own_that_the_requests_seed_decides(scri
 def test_a_bad_word_is_banned_with_and_without_its_space(scripted, any_tokenizer):
     server = scripted("Hi", tokenizer=any_tokenizer)
     server.ask(bad_words=["fox", " dog"])
-    banned = {spell(any_tokenizer, ids) for ids in server.jobs[0].sampling.bad_words}
+    banned = {spell(any_tokenizer, ids) for ids in server.jobs[0].bad_words}
     assert banned == {"fox", " fox", " dog"}
 
 

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from jackstay.server import link
+from jackstay.frontends.triton import link
 
 
 @pytest.fixture(autouse=True)

@@ -9,7 +9,7 @@ import pytest
 import tritonclient.grpc as grpcclient
 from tritonclient.utils import np_to_triton_dtype
 
-from jackstay.wire import MODEL_NAMES
+from jackstay.types import MODEL_NAMES
 from tests.server.front_door import post
 from tests.server.scripted import guided
 

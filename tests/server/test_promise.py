@@ -2,8 +2,8 @@
 
 import pytest
 
+from jackstay.config import Limits
 from jackstay.errors import CheckFailedError, TruncatedError
-from jackstay.server.limits import Limits
 from tests.server.scripted import guided
 
 YEAR = guided("regex", r"\d+")

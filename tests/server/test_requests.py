@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from jackstay.wire import MODEL_NAMES
+from jackstay.types import MODEL_NAMES
 from tests.server.front_door import post
 from tests.server.scripted import guided, user
 

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from jackstay.server.draft import Draft
+from jackstay.core.detokenizer import Draft
 from tests.server.scripted import guided, spell, user
 
 BYTES = [bytes([byte]) for byte in range(256)]

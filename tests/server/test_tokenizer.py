@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from jackstay.errors import RequestError
-from jackstay.tokenizer import Tokenizer
+from jackstay.models.tokenizer import Tokenizer
 from tests.server.scripted import spell, user
 from tests.tiny_models import QWEN_TEMPLATE
 

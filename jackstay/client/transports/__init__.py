@@ -1,4 +1,4 @@
-"""Three ways to carry a `wire.Request` to a server. The URL chooses one."""
+"""Three ways to carry a `types.Request` to a server. The URL chooses one."""
 
 from pathlib import Path
 

@@ -15,7 +15,7 @@ from jackstay.errors import (
     SetupError,
     UnavailableError,
 )
-from jackstay.wire import Piece, Request
+from jackstay.types import Output, Request
 
 PROBE_TIMEOUT_S = 5
 
@@ -24,7 +24,7 @@ class Transport(ABC):
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
 
-    async def send(self, request: Request) -> AsyncGenerator[list[Piece], None]:
+    async def send(self, request: Request) -> AsyncGenerator[list[Output], None]:
         """Yield each response's pieces. Closing the generator cancels the request.
 
         Ends without a `JackstayError` only if every sequence got its finish reason.
@@ -47,7 +47,7 @@ class Transport(ABC):
             raise UnavailableError(f"{self.endpoint.url} stopped before its reply was finished")
 
     @abstractmethod
-    def _exchange(self, request: Request) -> AsyncGenerator[list[Piece], None]: ...
+    def _exchange(self, request: Request) -> AsyncGenerator[list[Output], None]: ...
 
     @abstractmethod
     async def is_ready(self) -> bool:
@@ -63,7 +63,7 @@ class Transport(ABC):
         await self.aclose()
 
 
-def join_pieces(pieces: list[Piece]) -> Piece:
+def join_pieces(pieces: list[Output]) -> Output:
     """One sequence's pieces as one."""
     if len(pieces) == 1:
         return pieces[0]

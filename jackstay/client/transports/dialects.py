@@ -10,7 +10,7 @@ from typing import Any
 from jackstay.client.transports.triton import input_values
 from jackstay.errors import GuideError, RequestError
 from jackstay.guides import Guide
-from jackstay.wire import Request
+from jackstay.types import Request
 
 Body = dict[str, Any]
 

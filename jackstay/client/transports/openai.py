@@ -12,7 +12,7 @@ from jackstay.client.transports.base import Transport
 from jackstay.client.transports.endpoint import Endpoint
 from jackstay.client.transports.http import HttpSession
 from jackstay.guides import Guide
-from jackstay.wire import Piece, Request
+from jackstay.types import Output, Request
 
 # A guide keeps its validator, which is slow to build.
 _guide_from_wire = lru_cache(maxsize=64)(Guide.from_wire)
@@ -25,7 +25,7 @@ class OpenAICompatible(Transport):
         self._model = model
         self._dialect: dialects.Dialect | None = None
 
-    async def _exchange(self, request: Request) -> AsyncGenerator[list[Piece], None]:
+    async def _exchange(self, request: Request) -> AsyncGenerator[list[Output], None]:
         guide = _read_guide(request)
         try:
             self._dialect = self._dialect or await self._discover()
@@ -79,10 +79,10 @@ class _Reply:
 
     def __init__(self) -> None:
         self.texts: dict[int, list[str]] = defaultdict(list)
-        self.last_pieces: list[Piece] = []
+        self.last_pieces: list[Output] = []
         self._usage: dict[str, Any] = {}
 
-    def read(self, event: dict[str, Any]) -> list[Piece]:
+    def read(self, event: dict[str, Any]) -> list[Output]:
         """The pieces of an event that may go on at once."""
         self._usage = event.get("usage") or self._usage
         early = []
@@ -94,7 +94,7 @@ class _Reply:
                 early.append(piece)
         return early
 
-    def counted_last_pieces(self) -> list[Piece]:
+    def counted_last_pieces(self) -> list[Output]:
         """The API counts the output of all sequences together, so the first gets that count."""
         details = self._usage.get("prompt_tokens_details") or {}
         for piece in self.last_pieces:
@@ -104,7 +104,7 @@ class _Reply:
         return self.last_pieces
 
 
-def _read_choice(choice: dict[str, Any]) -> Piece:
+def _read_choice(choice: dict[str, Any]) -> Output:
     message = choice.get("delta") or choice.get("message") or {}
     reason: Any = choice.get("finish_reason") or ""
     if reason == "abort":
@@ -112,7 +112,7 @@ def _read_choice(choice: dict[str, Any]) -> Piece:
     if reason not in ("", "stop", "length"):
         raise errors.ServerError(f"the server ended the reply with finish_reason {reason!r}")
     text = choice.get("text") or message.get("content") or ""
-    return Piece(
+    return Output(
         text_output=text.encode(errors="replace").decode(),  # JSON can spell half a character.
         reasoning_output=message.get("reasoning") or message.get("reasoning_content") or "",
         finish_reason=reason,

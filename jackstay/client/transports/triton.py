@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from jackstay import errors
-from jackstay.wire import MODEL_NAMES, OUTPUTS, Piece, Request
+from jackstay.types import MODEL_NAMES, OUTPUTS, Output, Request
 
 DEFAULT_MODEL = MODEL_NAMES[1]
 """`ensemble` gives the same replies, by way of one more process."""
@@ -21,14 +21,14 @@ def input_values(request: Request) -> dict[str, Any]:
     return {name: value for name, value in vars(request).items() if value not in (None, [])}
 
 
-def to_pieces(columns: dict[str, Any]) -> list[Piece]:
+def to_pieces(columns: dict[str, Any]) -> list[Output]:
     """Turn output tensors, each a sequence with one element per piece, into pieces.
 
     The empty piece with which a silent stream tests its connection is dropped.
     """
     names = [name for name in columns if name in OUTPUTS]
     rows = zip(*(columns[name] for name in names), strict=True)
-    pieces = (Piece(**dict(zip(names, row, strict=True))) for row in rows)
+    pieces = (Output(**dict(zip(names, row, strict=True))) for row in rows)
     return [
         each for each in pieces if each.finish_reason or each.text_output or each.reasoning_output
     ]

@@ -14,7 +14,7 @@ from jackstay.client.access import GRPC_KEY_HEADER, bearer
 from jackstay.client.transports.base import PROBE_TIMEOUT_S, Transport, key_refused, unreachable
 from jackstay.client.transports.endpoint import Endpoint
 from jackstay.client.transports.triton import DEFAULT_MODEL, input_values, read_error, to_pieces
-from jackstay.wire import INPUTS, Piece, Request
+from jackstay.types import INPUTS, Output, Request
 
 _STRUCT_CODES = {"BOOL": "?", "INT32": "i", "UINT64": "Q", "FP32": "f"}
 _LENGTH = struct.Struct("<I")
@@ -53,7 +53,7 @@ class TritonGrpc(Transport):
             response_deserializer=service_pb2.ModelStreamInferResponse.FromString,
         )
 
-    async def _exchange(self, request: Request) -> AsyncGenerator[list[Piece], None]:
+    async def _exchange(self, request: Request) -> AsyncGenerator[list[Output], None]:
         async with aclosing(
             self.infer(encode_request(request, self._model, self._request_id))
         ) as responses:
@@ -122,7 +122,7 @@ def encode_request(request: Request, model: str, request_id: str = "") -> Any:
     return message
 
 
-def _decode(response: Any) -> list[Piece]:
+def _decode(response: Any) -> list[Output]:
     outputs = zip(response.outputs, response.raw_output_contents, strict=True)
     return to_pieces({tensor.name: unpack(tensor.datatype, raw) for tensor, raw in outputs})
 

@@ -10,7 +10,7 @@ from jackstay.client.transports.endpoint import Endpoint
 from jackstay.client.transports.http import HttpSession
 from jackstay.client.transports.triton import DEFAULT_MODEL, input_values, to_pieces
 from jackstay.errors import JackstayError
-from jackstay.wire import Piece, Request
+from jackstay.types import Output, Request
 
 
 class TritonHttp(Transport):
@@ -19,10 +19,10 @@ class TritonHttp(Transport):
         self._session = HttpSession(endpoint)
         self._model_path = f"/v2/models/{quote(model or DEFAULT_MODEL, safe='')}"
 
-    async def _exchange(self, request: Request) -> AsyncGenerator[list[Piece], None]:
+    async def _exchange(self, request: Request) -> AsyncGenerator[list[Output], None]:
         body = input_values(request) | {"stream": True}
         events = self._session.post(f"{self._model_path}/generate_stream", body)
-        held: dict[int, list[Piece]] = defaultdict(list)
+        held: dict[int, list[Output]] = defaultdict(list)
         async with aclosing(events):
             async for event in events:
                 # Triton writes a tensor of one element as a scalar.

@@ -1,0 +1,1 @@
+"""The `cpu` backend: our engine, with the model as an OpenVINO graph."""

@@ -1,0 +1,146 @@
+"""Runs the model: owns the compiled graphs and the KV cache's memory."""
+
+import math
+import mmap
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jackstay.backends.openvino.batch import Batch, round_up_rows
+from jackstay.backends.openvino.graph import build_body, build_head
+from jackstay.backends.openvino.quiet_openvino import ov
+from jackstay.backends.openvino.stored_engine import ZERO_POINT, read_engine, release_pages
+from jackstay.backends.openvino.weights import Floats
+from jackstay.config import CpuOptions
+from jackstay.engine.blocks import BlockTable
+from jackstay.engine.sampler import Mask
+from jackstay.engine.scheduler import Chunk, Sequence
+from jackstay.errors import SetupError
+
+NARROW_MASK_TOKENS = 256
+"""Up to this many allowed tokens, their rows of the output layer are cheaper than all of it."""
+ACTIVATION_GROUP_SIZE = 64
+"""How many activations share an 8-bit scale."""
+STEADY_ROWS = 6
+
+
+class Runner:
+    def __init__(self, engine_dir: Path, options: CpuOptions) -> None:
+        description, self._weights = read_engine(engine_dir)
+        self.num_logits = len(self._weights["head"])
+        self._has_int8_dot_product = "vnni" in Path("/proc/cpuinfo").read_text()
+        group_size = ACTIVATION_GROUP_SIZE if self._has_int8_dot_product else 0
+        properties = {
+            "INFERENCE_PRECISION_HINT": "f32",
+            "KV_CACHE_PRECISION": "f32" if description.precision == "float32" else "f16",
+            "DYNAMIC_QUANTIZATION_GROUP_SIZE": group_size,
+            "INFERENCE_NUM_THREADS": options.threads or 0,
+            "ENABLE_CPU_PINNING": False,
+        }
+        core = ov.Core()
+        body, head = (
+            core.compile_model(build(description.architecture, self._weights), "CPU", properties)
+            for build in (build_body, build_head)
+        )
+        self._body, self._head = body.create_infer_request(), head.create_infer_request()
+
+        ports = [port for port in body.inputs if "_cache." in port.any_name]
+        block_shape = [size.get_length() for size in list(ports[0].partial_shape)[1:]]
+        dtype = ports[0].element_type.to_dtype()
+        block_bytes = len(ports) * math.prod(block_shape) * dtype.itemsize
+        self.block_size: int = block_shape[1]
+        self.num_blocks: int = options.kv_cache_mib * 2**20 // block_bytes
+        if not self.num_blocks:
+            needed_mib = math.ceil(block_bytes / 2**20)
+            raise SetupError(f"This model needs --kv-cache-mib {needed_mib} at the very least.")
+        self._scratch_block = self.num_blocks
+        self._cache = np.zeros([len(ports), self.num_blocks + 1, *block_shape], dtype)
+        for port, blocks in zip(ports, self._cache, strict=True):
+            self._body.set_tensor(port, ov.Tensor(blocks, shared_memory=True))
+
+        self.time_step(2)
+        release_pages(self._weights)  # The first step has copied them into OpenVINO's own layout.
+
+    def copy_block(self, source: int, target: int) -> None:
+        self._cache[:, target] = self._cache[:, source]
+
+    def count_min_rows(self, num_chunks: int) -> int:
+        """The fewest rows that a chunk takes.
+
+        Never one: attention has a second kernel for lone tokens, which rounds differently, and a
+        reply must not depend on how it was batched. A change in the row count costs a third of a
+        step, so where rows are cheap a lone sequence keeps room for its usual drafts.
+        """
+        return STEADY_ROWS if num_chunks == 1 and self._has_int8_dot_product else 2
+
+    def forward(self, chunks: list[Chunk]) -> Floats:
+        """Feed the chunks. Returns the hidden state at each of their sample offsets, in order."""
+        min_rows = self.count_min_rows(len(chunks))
+        batch = Batch(chunks, min_rows, self._scratch_block, self.block_size)
+        indices = {
+            "past_lens": batch.past_lens,
+            "subsequence_begins": batch.subsequence_begins,
+            "block_indices": batch.block_indices,
+            "block_indices_begins": batch.block_indices_begins,
+            "max_context_len": max(batch.positions) + 1,
+            "sample_rows": batch.sample_rows,
+        }
+        inputs: dict[str, NDArray[Any]] = {
+            "embeddings": self._weights["embeddings"][batch.token_ids].astype(np.float32),
+            "positions": np.array(batch.positions, np.float32),
+            **{name: np.array(values, np.int32) for name, values in indices.items()},
+        }
+        return _infer(self._body, inputs)[: batch.num_samples]
+
+    def compute_logits(self, hidden: Floats, masks: list[Mask | None]) -> list[Floats]:
+        """One row per hidden state. Only the entries that its mask allows are meaningful."""
+        logits: dict[int, Floats] = {
+            row: self._compute_some_logits(hidden[row], np.flatnonzero(mask))
+            for row, mask in enumerate(masks)
+            if mask is not None and np.count_nonzero(mask) <= NARROW_MASK_TOKENS
+        }
+        if wide := [row for row in range(len(masks)) if row not in logits]:
+            padded = np.resize(wide, round_up_rows(len(wide)))
+            logits.update(zip(wide, _infer(self._head, {0: hidden[padded]}), strict=False))
+        return [logits[row] for row in range(len(masks))]
+
+    def time_step(self, num_rows: int, num_samples: int = 1) -> float:
+        """Run a step of this size on scratch memory, which also generates its code."""
+        sequence = Sequence([], table=BlockTable([self._scratch_block] * num_rows))
+        started = time.perf_counter()
+        hidden = self.forward([Chunk(sequence, 0, [0] * num_rows, list(range(num_samples)))])
+        self.compute_logits(hidden, [None] * num_samples)
+        return time.perf_counter() - started
+
+    def measure_step_overhead(self) -> float:
+        """The fixed cost of a step, in tokens that could be fed in the same time."""
+        short, long = (min(self.time_step(size) for _ in range(3)) for size in (2, 18))
+        return 16 * short / max(long - short, short / 2)
+
+    def warm_up(self, max_rows: int) -> Iterator[None]:
+        """Do the work that would else slow the first requests, a little per iteration."""
+        for size in sorted({round_up_rows(rows) for rows in range(2, max_rows + 1)}):
+            if self.time_step(size, size if size <= 64 else 1) > 0.3:
+                break  # Beside such steps, generating code does not count.
+            yield
+        # In a virtual machine, a page's first write can cost as much as computing its content.
+        for pages in np.array_split(self._cache.reshape(-1).view(np.uint8)[:: mmap.PAGESIZE], 256):
+            pages |= 0
+            yield
+
+    def _compute_some_logits(self, hidden: Floats, token_ids: NDArray[np.intp]) -> Floats:
+        rows = self._weights["head"][token_ids].astype(np.float32)
+        if "head.scale" in self._weights:
+            rows = (rows - ZERO_POINT) * self._weights["head.scale"][token_ids]
+        logits = np.full(self.num_logits, -np.inf, np.float32)
+        logits[token_ids] = np.einsum("th,h->t", rows, hidden)
+        return logits
+
+
+def _infer(request: ov.InferRequest, inputs: dict[Any, NDArray[Any]]) -> Floats:
+    """The result is a view, valid until the request runs again."""
+    return request.infer(inputs, share_inputs=True, share_outputs=True)[0]

@@ -1,0 +1,74 @@
+"""The CPU engine on disk: a checkpoint's weights, made ready for the OpenVINO graph.
+
+The graph itself is put together at load time, in under a second. It rests on a private OpenVINO
+operation, so a stored graph would not outlive an OpenVINO upgrade; these files do.
+"""
+
+import mmap
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel
+from pydantic_core import from_json
+
+from jackstay.backends.openvino.architecture import Architecture
+from jackstay.backends.openvino.weights import Floats, Linear, StoredWeights, rewrite_weights
+
+ENGINE_FORMAT = 1
+DESCRIPTION_FILE = "engine.json"
+ZERO_POINT = 128
+"""8-bit weights are stored unsigned: on AVX2, OpenVINO runs signed ones much slower."""
+
+Precision = Literal["int8", "float32"]
+Weights = dict[str, NDArray[Any]]
+
+
+class Description(BaseModel):
+    format_version: Literal[1] = 1
+    precision: Precision
+    architecture: Architecture
+
+
+def check_supported(config: dict[str, Any]) -> None:
+    Architecture.from_config(config)
+
+
+def export_engine(checkpoint_dir: Path, output_dir: Path, precision: Precision) -> None:
+    config = from_json((checkpoint_dir / "config.json").read_bytes())
+    architecture = Architecture.from_config(config)
+    is_tied = config.get("tie_word_embeddings", False)
+    output_dir.mkdir(parents=True, exist_ok=True)
+    for name, value in rewrite_weights(
+        StoredWeights(checkpoint_dir), architecture.num_layers, is_tied
+    ):
+        for suffix, array in _encode(value, precision).items():
+            np.save(output_dir / f"{name}{suffix}.npy", array)
+    description = Description(precision=precision, architecture=architecture)
+    (output_dir / DESCRIPTION_FILE).write_text(description.model_dump_json(indent=2))
+
+
+def read_engine(engine_dir: Path) -> tuple[Description, Weights]:
+    """The arrays are mapped, not read."""
+    description = Description.model_validate_json((engine_dir / DESCRIPTION_FILE).read_bytes())
+    paths = engine_dir.glob("*.npy")
+    return description, {path.stem: np.asarray(np.load(path, mmap_mode="c")) for path in paths}
+
+
+def release_pages(weights: Weights) -> None:
+    """Let go of the memory that reading has filled. The arrays stay readable."""
+    for array in weights.values():
+        mapping: Any = array.base
+        mapping.base.madvise(mmap.MADV_DONTNEED)
+
+
+def _encode(value: Floats | Linear, precision: Precision) -> Weights:
+    if not isinstance(value, Linear):
+        return {"": value.astype(np.float16) if precision == "int8" else value}
+    bias = {} if value.bias is None else {".bias": value.bias}
+    if precision == "float32":
+        return {"": value.weight, **bias}
+    scale = np.maximum(np.abs(value.weight).max(axis=1, keepdims=True), 1e-12) / 127
+    levels = np.rint(value.weight / scale + ZERO_POINT).astype(np.uint8)
+    return {"": levels, ".scale": scale, **bias}

@@ -1,0 +1,173 @@
+"""The build of the `cpp` and `python` backends: convert the checkpoint, then `trtllm-build`."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from jackstay.backends.build_plan import Plan, choose_seq_len, refuse_options
+from jackstay.backends.trtllm import machine
+from jackstay.backends.trtllm.convert import Conversion
+from jackstay.backends.trtllm.engine_config import EngineConfig
+from jackstay.config import DEFAULT_BATCH_SIZE, BuildOptions, Dtype, to_flags
+from jackstay.errors import SetupError
+from jackstay.models.cache import Recipe
+from jackstay.models.checkpoint import Checkpoint
+from jackstay.models.progress import report
+
+_DEFAULT_NUM_TOKENS = 8192
+_CONVERTED = "checkpoint"
+
+
+def plan_tensorrt_engine(checkpoint: Checkpoint, options: BuildOptions) -> Plan:
+    check_parallelism(checkpoint, options)
+    conversion = _plan_conversion(checkpoint, options)
+    flags = _derive_flags(checkpoint, options, conversion)
+    gpus = machine.visible_gpus()
+    if gpus:
+        _check_gpu(gpus[0], conversion)
+
+    # Relative to the scratch folder, so that the orphan of a killed build cannot write into the
+    # folder that the next one makes.
+    convert = [
+        sys.executable,
+        "-m",
+        "jackstay.backends.trtllm.convert",
+        "run",
+        str(checkpoint.folder),
+    ]
+    convert += [_CONVERTED, *to_flags(conversion)]
+    convert += ["--trust-remote-code"] if checkpoint.trust_remote_code else []
+    build = ["trtllm-build", "--checkpoint_dir", _CONVERTED, "--output_dir", "output"]
+    workers = max(1, min(conversion.world_size, len(gpus)))
+    for name, value in {**flags, "workers": workers}.items():
+        build += [f"--{name}", str(value)]
+
+    def make(output: Path, scratch: Path) -> None:
+        builder = _find_builder()
+        _run("Converting the checkpoint", convert, scratch)
+        _run("Building the engine", [builder, *build[1:]], scratch)
+        EngineConfig.read(output).check_servable(output)
+
+    recipe = Recipe(
+        kind="tensorrt",
+        model=checkpoint.hub_id or checkpoint.name,
+        revision=checkpoint.revision,
+        settings=conversion.model_dump(exclude_defaults=True) | flags,
+        tensorrt_llm=machine.tensorrt_llm_version(),
+        tensorrt=machine.installed_version("tensorrt"),
+        gpu=gpus[0].name if gpus else None,
+    )
+    return Plan(recipe, [shlex.join(convert), shlex.join(build)], make)
+
+
+def check_parallelism(checkpoint: Checkpoint, options: BuildOptions) -> None:
+    config = checkpoint.text_config
+    if (asked := options.tensor_parallel) and (heads := config.get("num_attention_heads")):
+        kv_heads = config.get("num_key_value_heads") or heads
+        sizes = [
+            size
+            for size in range(1, heads + 1)
+            if heads % size == 0 and (kv_heads % size == 0 or size % kv_heads == 0)
+        ]
+        if asked not in sizes:
+            raise SetupError(
+                f"--tensor-parallel {asked} does not divide the {heads} attention heads and "
+                f"{kv_heads} KV heads of {checkpoint.name}. Use {', '.join(map(str, sizes))}, or "
+                "--pipeline-parallel."
+            )
+    layers = config.get("num_hidden_layers")
+    if layers and (options.pipeline_parallel or 1) > layers:
+        raise SetupError(f"--pipeline-parallel is above the {layers} layers of {checkpoint.name}.")
+
+
+def _plan_conversion(checkpoint: Checkpoint, options: BuildOptions) -> Conversion:
+    dataset = options.calibration_dataset
+    conversion = Conversion(
+        dtype=_choose_dtype(checkpoint, options),
+        quantization=options.quantization or "none",
+        tensor_parallel=options.tensor_parallel or 1,
+        pipeline_parallel=options.pipeline_parallel or 1,
+        calibration_dataset=dataset and locate_dataset(dataset),
+    )
+    if not conversion.needs_calibration:
+        refuse_options(options, ["calibration_dataset"], "only fp8 and awq are calibrated")
+    if conversion.dtype == "float32" and conversion.quantization != "none":
+        raise SetupError("--quantization needs --dtype float16 or bfloat16.")
+    return conversion
+
+
+def locate_dataset(dataset: str) -> str:
+    return str(Path(dataset).resolve()) if Path(dataset).exists() else dataset
+
+
+def _choose_dtype(checkpoint: Checkpoint, options: BuildOptions) -> Dtype:
+    """Llama takes float16, as in NVIDIA's recipe. Other bfloat16 models may overflow in it."""
+    if options.dtype != "auto":
+        return options.dtype
+    config = checkpoint.text_config
+    is_bfloat16 = (config.get("dtype") or config.get("torch_dtype")) == "bfloat16"
+    return "bfloat16" if is_bfloat16 and config.get("model_type") != "llama" else "float16"
+
+
+def _derive_flags(
+    checkpoint: Checkpoint, options: BuildOptions, conversion: Conversion
+) -> dict[str, str | int]:
+    max_seq_len = choose_seq_len(checkpoint, options)
+    max_batch_size = options.max_batch_size or DEFAULT_BATCH_SIZE
+    max_num_tokens = options.max_num_tokens or max(_DEFAULT_NUM_TOKENS, max_batch_size)
+    if max_num_tokens < max_batch_size:
+        raise SetupError(
+            f"--max-num-tokens {max_num_tokens} is below the batch size, {max_batch_size}: "
+            "each running sequence takes one token of every step."
+        )
+    # KV reuse and chunked prompts rest on the fused attention kernels, which lack float32.
+    is_fused = conversion.dtype != "float32"
+    flags: dict[str, str | int] = {
+        "max_batch_size": max_batch_size,
+        "max_seq_len": max_seq_len,
+        "max_num_tokens": min(max_num_tokens, max_seq_len * max_batch_size),
+        "max_beam_width": 1,
+        "kv_cache_type": "paged",
+        "remove_input_padding": "enable",
+        "gpt_attention_plugin": conversion.dtype,
+        "gemm_plugin": "disable" if conversion.quantization == "fp8" else conversion.dtype,
+        "context_fmha": "enable" if is_fused else "disable",
+        "use_paged_context_fmha": "enable" if is_fused else "disable",
+    }
+    if not is_fused:
+        flags["max_input_len"] = min(max_seq_len - 1, max_num_tokens)
+    return flags
+
+
+def _check_gpu(gpu: machine.Gpu, conversion: Conversion) -> None:
+    """`trtllm-build` finds these out only after the download and the conversion."""
+    capability = gpu.compute_capability
+    if conversion.quantization == "fp8" and () < capability < (8, 9):
+        raise SetupError(f"fp8 needs an Ada GPU or newer, not {gpu.name}. Use int8 or awq.")
+    if conversion.quantization in ("int8", "int4", "awq") and (10,) <= capability < (12,):
+        raise SetupError(f"TensorRT-LLM has no integer weights on {gpu.name}. Use fp8.")
+    if conversion.dtype == "bfloat16" and () < capability < (8,):
+        raise SetupError(f"{gpu.name} has no bfloat16. Use --dtype float16.")
+
+
+def _find_builder() -> str:
+    folders = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
+    if not (builder := shutil.which("trtllm-build", path=folders)):
+        raise SetupError("trtllm-build comes with TensorRT-LLM, but it is not on PATH.")
+    return str(Path(builder).absolute())
+
+
+def _run(step: str, command: list[str], scratch: Path) -> None:
+    report(step)
+    python_path = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in python_path),
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+    }
+    status = subprocess.run(command, cwd=scratch, env=environment, stdout=2).returncode
+    if status:
+        hint = "It was killed, perhaps for lack of memory" if status == -9 else "Its log is above"
+        raise SetupError(f"{step} failed with status {status}. {hint}.")

@@ -1,0 +1,145 @@
+"""A `Deployment`, which a model repository stores, and its options. Each is also a flag."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from cyclopts import Parameter
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError
+
+from jackstay.errors import SetupError, first_fault
+
+SETTINGS_FILE = Path("tensorrt_llm_bls", "1", "jackstay.json")
+TOKENIZER_INFO_FILE = Path("tensorrt_llm", "1", "xgrammar_tokenizer_info.json")
+
+Backend = Literal["cpp", "python", "pytorch", "cpu"]
+Dtype = Literal["auto", "float16", "bfloat16", "float32"]
+Quantization = Literal["none", "int8", "int4", "fp8", "awq"]
+
+DEFAULT_BATCH_SIZE = 64
+
+
+@Parameter(name="*")
+class BuildOptions(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    backend: Backend | None = None
+    """Default: the first of cpp, python, pytorch and cpu that can run this model here."""
+    revision: str | None = None
+    """A branch, tag or commit of a hub model."""
+    trust_remote_code: Annotated[bool, Parameter(negative="")] = False
+    """Run Python code that comes with the model."""
+    dtype: Dtype = "auto"
+    """The type of weights and activations. On cpu, float32 means full precision."""
+    quantization: Quantization | None = None
+    """How to compress the weights. Default: int8 on cpu, none on a GPU."""
+    calibration_dataset: str | None = None
+    """A data set's folder or hub id, for fp8 and awq. Default: TensorRT-LLM's, cnn_dailymail."""
+    tensor_parallel: PositiveInt | None = None
+    """GPUs across which each layer is split. Default: 1."""
+    pipeline_parallel: PositiveInt | None = None
+    """Stages into which the layers are split. Default: 1."""
+    max_batch_size: int | None = Field(None, ge=1, lt=2**31)
+    """Sequences that run at once. Default: 64."""
+    max_seq_len: int | None = Field(None, ge=2, lt=2**31)
+    """Tokens of a prompt and its reply together. Default: the model's context."""
+    max_num_tokens: int | None = Field(None, ge=1, lt=2**31)
+    """Tokens in one step on a GPU; longer prompts take several steps. Default: 8192."""
+
+    @property
+    def world_size(self) -> int:
+        return (self.tensor_parallel or 1) * (self.pipeline_parallel or 1)
+
+
+def to_flags(options: BaseModel) -> list[str]:
+    """The command line that gives these options, nested ones included."""
+    flags = []
+    for name, field in type(options).model_fields.items():
+        value, flag = getattr(options, name), name.replace("_", "-")
+        if isinstance(value, BaseModel):
+            flags += to_flags(value)
+        elif value != field.default and isinstance(value, bool):
+            flags.append(f"--{flag}" if value else f"--no-{flag}")
+        elif value != field.default:
+            flags.append(f"--{flag}={value}")
+    return flags
+
+
+class CpuOptions(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    kv_cache_mib: PositiveInt = 1024
+    """Memory for the KV cache."""
+    jump_forward: bool = True
+    """Skip the model steps of text that the guide forces."""
+    drafts: bool = True
+    """Guess the next tokens and verify them in one step. Replies do not change."""
+    threads: PositiveInt | None = None
+    """Threads for the model. Default: one per core."""
+
+
+class GpuOptions(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    kv_cache_fraction: float = Field(0.9, gt=0, lt=1)
+    """Share of the free GPU memory that the KV cache takes."""
+    grammar_engine: Literal["xgrammar", "llguidance"] = "xgrammar"
+    """The server's one grammar engine. Only `pytorch` has llguidance."""
+    stall_timeout_s: PositiveFloat = 180
+    """How long TensorRT-LLM may owe a token before it counts as stuck."""
+
+
+class Limits(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    max_queue_size: PositiveInt = 1024
+    """Sequences in flight, running or waiting, before new requests are turned away."""
+    request_timeout_s: PositiveFloat = 600
+    """The longest that a request may take."""
+    default_max_tokens: PositiveInt = 4096
+    """The longest reply to a request that sets no `max_tokens`."""
+    max_attempts: PositiveInt = 6
+    """Tries at a reply whose guide only the final check can enforce."""
+
+
+class Deployment(BaseModel):
+    """Stored repositories must keep opening: add fields with defaults, and never rename one."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    format_version: Literal[1] = 1
+    model: str
+    """The name that clients see."""
+    backend: Backend
+    checkpoint_dir: Path
+    """Holds the tokenizer and configs; for `pytorch`, the weights too."""
+    engine_dir: Path | None = None
+    tokenizer_info: Path | None = None
+    """For `cpp`: the file of which the repository holds a copy."""
+    trust_remote_code: bool = False
+    dtype: Dtype = "auto"
+    tensor_parallel: int = 1
+    pipeline_parallel: int = 1
+    max_batch_size: int = DEFAULT_BATCH_SIZE
+    max_seq_len: int
+    max_num_tokens: int | None = None
+    prefix_cache: bool = True
+    limits: Limits = Limits()
+    cpu: CpuOptions = CpuOptions()
+    gpu: GpuOptions = GpuOptions()
+
+    @property
+    def world_size(self) -> int:
+        return self.tensor_parallel * self.pipeline_parallel
+
+    @classmethod
+    def read(cls, repository: Path) -> "Deployment":
+        path = repository / SETTINGS_FILE
+        try:
+            return cls.model_validate_json(path.read_text(encoding="utf-8-sig"))
+        except (OSError, UnicodeError) as error:
+            raise SetupError(f"Cannot read the repository's settings in {path}: {error}") from error
+        except ValidationError as error:
+            raise SetupError(
+                f"{path}: {first_fault(error)}. If a newer jackstay wrote it, upgrade; "
+                "else write it again with `jackstay repo`."
+            ) from error

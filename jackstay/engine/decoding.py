@@ -1,0 +1,107 @@
+"""One job's progress: what it may say next, what its guide forces, and when it is over."""
+
+import time
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jackstay.core.runtime import Job, Update
+from jackstay.engine.sampler import Mask, Sampler
+from jackstay.engine.scheduler import Sequence
+from jackstay.engine.speculation import CopySource
+from jackstay.guides.compiled import Matcher
+from jackstay.types import FinishReason
+
+MAX_REPLAYED_TOKENS = 128
+
+
+class Cursor:
+    """Tokens, and the grammar's state after them. A fork can run ahead on guesses."""
+
+    def __init__(self, job: Job, tokens: list[int], num_logits: int, jumps: bool) -> None:
+        self.tokens = tokens
+        self.finish_reason: FinishReason | None = None
+        self.num_forced = 0
+        self._job = job
+        self._matcher: Matcher | None = None
+        self._num_logits = num_logits
+        self._jumps = jumps
+
+    def start(self) -> None:
+        self._matcher = self._job.guide.new_matcher() if self._job.guide else None
+        self._jump_forward()
+
+    @property
+    def forks_cheaply(self) -> bool:
+        """An xgrammar matcher is forked by replaying the whole reply."""
+        replays = self._job.guide is not None and self._job.guide.engine == "xgrammar"
+        return not replays or len(self.tokens) - len(self._job.prompt) < MAX_REPLAYED_TOKENS
+
+    def fork(self) -> "Cursor":
+        twin = Cursor(self._job, self.tokens.copy(), self._num_logits, self._jumps)
+        twin._matcher = self._matcher and self._matcher.fork()
+        return twin
+
+    def compute_mask(self) -> Mask | None:
+        if self._matcher is None:
+            return None
+        bitmask = np.empty(-(-self._num_logits // 32), np.int32)
+        self._matcher.fill_bitmask(bitmask)
+        bits = np.unpackbits(bitmask.view(np.uint8), count=self._num_logits, bitorder="little")
+        return bits.view(np.bool_)
+
+    def accept(self, token: int) -> None:
+        if token in self._job.end_token_ids:
+            self.finish_reason = "stop"
+        else:
+            self._append([token])
+            self._jump_forward()
+
+    def _jump_forward(self) -> None:
+        """Append what the grammar forces, and see whether that ends the reply."""
+        room = len(self._job.prompt) + self._job.max_tokens - len(self.tokens)
+        if self._matcher and self._jumps and room:
+            forced = self._matcher.compute_forced_tokens()[:room]
+            self._append(forced)
+            self.num_forced += len(forced)
+            room -= len(forced)
+        if self._matcher and self._matcher.is_finished():
+            self.finish_reason = "stop"
+        elif not room:
+            self.finish_reason = "length"
+
+    def _append(self, token_ids: list[int]) -> None:
+        if self._matcher and token_ids:
+            self._matcher.consume(token_ids)
+        self.tokens += token_ids
+
+
+class Decoding:
+    def __init__(self, job: Job, num_logits: int, jump_forward: bool) -> None:
+        self.job = job
+        self.sequence = Sequence(list(job.prompt))
+        # Only the sampler knows bad words, so with them every token goes through it.
+        jumps = jump_forward and not job.bad_words
+        self.cursor = Cursor(job, self.sequence.tokens, num_logits, jumps)
+        self.source = CopySource(self.sequence.tokens)
+        self._sampler = Sampler(job)
+        self._num_reported = len(job.prompt)
+        self._first_token_time: float | None = None
+
+    def choose(self, logits: NDArray[np.float32], mask: Mask | None) -> int:
+        self._first_token_time = self._first_token_time or time.monotonic()
+        token = self._sampler.pick(logits, mask, self.cursor.tokens)
+        self.cursor.accept(token)
+        return token
+
+    def take_update(self) -> Update:
+        """What has happened since the last call."""
+        token_ids = self.cursor.tokens[self._num_reported :]
+        self._num_reported += len(token_ids)
+        return Update(
+            token_ids,
+            self.cursor.finish_reason,
+            num_cached_tokens=min(self.sequence.num_cached or 0, len(self.job.prompt)),
+            num_forced_tokens=self.cursor.num_forced,
+            first_token_time=self._first_token_time,
+        )

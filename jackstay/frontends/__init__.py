@@ -1,0 +1,1 @@
+"""Each front end turns its protocol into a `Request`, and `Output`s back."""

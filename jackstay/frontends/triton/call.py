@@ -1,0 +1,67 @@
+"""A request as it arrived, and the way back to its client."""
+
+from abc import ABC, abstractmethod
+from collections import OrderedDict
+from itertools import islice
+from typing import Any, TypeVar
+
+from jackstay.errors import JackstayError
+from jackstay.types import OUTPUTS, Output
+
+Columns = dict[str, list[Any]]
+"""The elements of each output tensor that is sent."""
+Failure = tuple[str, str]
+"""A message, and the name of Triton's error code."""
+
+POLL_INTERVAL_S = 0.1
+# Triton must be asked about each call in turn, so with many in flight each is asked less often.
+_MAX_POLLS = 32
+# Triton has no code for 504, and calls its own timeouts unavailable too. Its generate endpoints
+# lose the code and answer 400 to any error of a model, so clients go by the message's tag.
+_ERROR_CODES = {400: "INVALID_ARG", 503: "UNAVAILABLE", 504: "UNAVAILABLE"}
+_OPTIONAL_OUTPUTS = {
+    name: getattr(Output(), name)
+    for name in ("reasoning_output", "num_cached_tokens", "num_forced_tokens", "num_attempts")
+}
+
+
+class Call(ABC):
+    def __init__(self, tensors: dict[str, list[list[Any]]], parameters: dict[str, Any]) -> None:
+        self.tensors = tensors
+        self.parameters = parameters
+
+    def send(self, pieces: list[Output], is_last: bool) -> None:
+        columns = {name: [getattr(piece, name) for piece in pieces] for name in OUTPUTS}
+        # Tensors are most of what a response costs.
+        for name, default in _OPTIONAL_OUTPUTS.items():
+            if columns[name].count(default) == len(pieces):
+                del columns[name]
+        if "num_return_sequences" not in self.tensors:
+            del columns["sequence_index"]
+        self.respond(columns, is_last)
+
+    def fail(self, error: JackstayError) -> None:
+        # Triton passes the message on as a C string.
+        message = error.to_wire().encode(errors="backslashreplace").decode().replace("\0", r"\0")
+        self.respond((message, _ERROR_CODES.get(error.http_status, "INTERNAL")), is_last=True)
+
+    def confirm_cancelled(self) -> None:
+        self.respond(("The request was cancelled.", "CANCELLED"), is_last=True)
+
+    @abstractmethod
+    def respond(self, content: Columns | Failure, is_last: bool) -> None:
+        """After the last response, any more are dropped."""
+
+    @abstractmethod
+    def is_cancelled(self) -> bool: ...
+
+
+_Call = TypeVar("_Call", bound=Call)
+
+
+def poll_cancelled(calls: OrderedDict[_Call, Any]) -> list[_Call]:
+    """Ask about those that were asked longest ago, and move them to the end."""
+    asked = list(islice(calls, _MAX_POLLS))
+    for call in asked:
+        calls.move_to_end(call)
+    return [call for call in asked if call.is_cancelled()]

@@ -1,0 +1,96 @@
+"""Runs each call as a task, and watches over the calls, the runtime and the metrics."""
+
+import asyncio
+import json
+import os
+from collections import OrderedDict
+from collections.abc import Iterable
+from pathlib import Path
+
+from jackstay.core.metrics import Publisher
+from jackstay.core.pipeline import Service
+from jackstay.errors import JackstayError, ServerError, UnavailableError
+from jackstay.frontends.triton import link
+from jackstay.frontends.triton.call import POLL_INTERVAL_S, Call, poll_cancelled
+from jackstay.frontends.triton.inputs import read_request
+from jackstay.frontends.triton.loop import log_fault
+from jackstay.types import HEALTH_PROBE, Output
+
+
+class Dispatcher:
+    """Lives on the event loop."""
+
+    def __init__(self, service: Service, publisher: Publisher) -> None:
+        self.is_draining = False
+        self._service = service
+        self._publisher = publisher
+        self._running: OrderedDict[Call, asyncio.Task[None]] = OrderedDict()
+        # The supervisor creates this file, as a Python model never sees SIGTERM.
+        self._drain_file = os.environ.get("JACKSTAY_DRAIN_FILE")
+
+    async def open(self) -> None:
+        self._listener = await link.listen(self._start, self._cancel)
+        self._watch()
+
+    async def close(self) -> None:
+        """Triton does not know of relayed calls, and may unload the model while they run."""
+        self.is_draining = True
+        while self._running:
+            await asyncio.sleep(POLL_INTERVAL_S)
+        await asyncio.sleep(POLL_INTERVAL_S)  # Lets the last responses leave.
+        self._listener.close()
+
+    def start_all(self, calls: Iterable[Call]) -> None:
+        for call in calls:
+            self._start(call)
+
+    def _start(self, call: Call) -> None:
+        if call.parameters.get(HEALTH_PROBE):
+            self._answer_probe(call)
+        elif self.is_draining:
+            self._fail(call, UnavailableError("The server is shutting down."))
+        else:
+            self._running[call] = asyncio.create_task(self._serve(call))
+
+    async def _serve(self, call: Call) -> None:
+        try:
+            await self._service.answer(read_request(call.tensors, call.parameters), call.send)
+            self._service.metrics.replies += 1
+        except JackstayError as error:
+            self._fail(call, error)
+        except Exception as error:
+            log_fault(error)
+            self._fail(call, ServerError(f"The server failed with {error!r}."))
+        finally:
+            self._running.pop(call, None)
+
+    def _answer_probe(self, call: Call) -> None:
+        if error := self._service.find_failure():
+            call.fail(error)
+        else:
+            runtime = self._service.runtime
+            limits = {"max_seq_len": runtime.max_seq_len, "max_prompt_len": runtime.max_prompt_len}
+            call.send([Output(json.dumps(limits), finish_reason="stop")], is_last=True)
+
+    def _fail(self, call: Call, error: JackstayError) -> None:
+        self._service.metrics.errors[error.code] += 1
+        call.fail(error)
+
+    def _cancel(self, call: Call) -> None:
+        if task := self._running.pop(call, None):
+            task.cancel()
+            self._service.metrics.cancellations += 1
+            call.confirm_cancelled()
+
+    def _watch(self) -> None:
+        asyncio.get_running_loop().call_later(POLL_INTERVAL_S, self._watch)
+        if self._drain_file and Path(self._drain_file).exists():
+            self.is_draining = True
+        if error := self._service.find_failure():
+            while self._running:
+                call, task = self._running.popitem()
+                task.cancel()
+                self._fail(call, error)
+        for call in poll_cancelled(self._running):
+            self._cancel(call)
+        self._publisher.publish(self._service.metrics, self._service.runtime.read_stats())

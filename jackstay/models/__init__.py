@@ -1,0 +1,1 @@
+"""Models on disk: sources, checkpoints, tokenizers and the build cache."""

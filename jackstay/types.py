@@ -1,0 +1,186 @@
+"""A request and its outputs, defined once for the core, the front ends and the clients.
+
+Their fields are also the tensors of Triton's models `ensemble` and `tensorrt_llm_bls`.
+"""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, cast, get_args
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, create_model
+from pydantic_core import from_json
+from typing_extensions import TypedDict
+
+MODEL_NAMES = ("ensemble", "tensorrt_llm_bls")
+
+HEALTH_PROBE = "health_probe"
+"""A request with this parameter generates nothing, and fails if the runtime is dead or stuck."""
+
+FinishReason = Literal["stop", "length"]
+
+
+class Tensor(NamedTuple):
+    """A tensor's Triton type and its dims without the batch dimension."""
+
+    datatype: str
+    dims: tuple[int, ...] = (1,)
+
+
+Text = Annotated[str | None, Tensor("BYTES")]
+Texts = Annotated[list[str] | None, Tensor("BYTES", (-1,))]
+Flag = Annotated[bool | None, Tensor("BOOL")]
+Off = Annotated[Literal[False] | None, Tensor("BOOL")]
+Int = Annotated[int | None, Tensor("INT32"), Field(lt=2**31)]
+Float = Annotated[float | None, Tensor("FP32")]
+Number = Annotated[int, Tensor("INT32")]
+
+
+def _parse_if_text(value: Any) -> Any:
+    return from_json(value) if isinstance(value, str | bytes) else value
+
+
+_FLOAT, _INT = Tensor("FP32"), Tensor("INT32")
+_Bias = dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]]
+
+
+class SamplingParams(TypedDict, total=False):
+    """How a token is chosen. A setting that is absent or 0 is off, so the default is greedy.
+
+    The tensors, the client's options, the flags and OpenAI's fields are all derived from this.
+
+    Attributes:
+        temperature: Above 0 samples. Default: greedy.
+        top_k: Sample from this many of the likeliest tokens.
+        top_p: Sample from the likeliest tokens that add up to this probability. 0 turns it off.
+        min_p: Drop tokens less likely than this share of the likeliest.
+        seed: Makes sampling repeatable.
+        repetition_penalty: Above 1 discourages tokens that have been seen.
+        presence_penalty: Subtracted from the logit of each token that has been generated.
+        frequency_penalty: Subtracted from a token's logit each time it is generated.
+        min_tokens: The fewest tokens to generate.
+        logit_bias: From -100 to 100 by token id, added to that token's logit.
+    """
+
+    temperature: Annotated[float, _FLOAT, Field(ge=0)]
+    top_k: Annotated[int, _INT, Field(ge=0, lt=2**31)]
+    top_p: Annotated[float, _FLOAT, Field(ge=0, le=1)]
+    min_p: Annotated[float, _FLOAT, Field(ge=0, le=1)]
+    seed: Annotated[int, Tensor("UINT64"), Field(ge=0, lt=2**64)]
+    repetition_penalty: Annotated[float, _FLOAT, Field(gt=0)]
+    presence_penalty: Annotated[float, _FLOAT, Field(ge=-2, le=2)]
+    frequency_penalty: Annotated[float, _FLOAT, Field(ge=-2, le=2)]
+    min_tokens: Annotated[int, _INT, Field(ge=0, lt=2**31)]
+    logit_bias: Annotated[_Bias, Tensor("BYTES"), BeforeValidator(_parse_if_text)]
+
+
+def _optional(hint: Any) -> tuple[Any, None]:
+    kind, *notes = get_args(hint)
+    return Annotated[kind | None, *notes], None
+
+
+if TYPE_CHECKING:
+    SamplingFields = BaseModel
+else:
+    SamplingFields = create_model(
+        "SamplingFields",
+        **{name: _optional(hint) for name, hint in SamplingParams.__annotations__.items()},
+    )
+    """The base of every model that takes `SamplingParams` as fields of its own."""
+
+
+class Request(SamplingFields):
+    """One field per input tensor. None means that the tensor is not sent."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    text_input: Text = None
+    messages: Text = None
+    """Chat messages as a JSON array, in place of `text_input`."""
+    tools: Text = None
+    """OpenAI-style tools as a JSON array, shown to the model beside `messages`."""
+    reply_prefix: Text = None
+    """With `messages`: how the assistant's turn begins. The reply, and its guide, go on from it."""
+    max_tokens: Int = Field(None, ge=1)
+    stream: Flag = None
+    timeout_s: Float = Field(None, gt=0)
+
+    guided_decoding_guide_type: Text = None
+    guided_decoding_guide: Text = None
+    extra_properties: Flag = None
+    grammar_engine: Text = None
+    describe_guide: Flag = None
+    """Tell the model about the guide in the prompt."""
+    thinking_end: Text = None
+    """Let the model write freely up to this marker before its answer."""
+    thinking_budget: Int = Field(None, ge=0)
+    """The most tokens of thinking. 0 keeps even a reasoning model from it."""
+    allow_truncation: Flag = None
+    """Report a guided reply that was cut as `finish_reason` "length" rather than as an error."""
+
+    stop_words: Texts = None
+    bad_words: Texts = None
+    num_return_sequences: Int = Field(None, ge=1, le=128)
+
+    cache_salt: Text = None
+    """A secret. Requests with the same one share the prefix cache to the token, and drafts."""
+    cache_key: Text = None
+    """No secret, such as a user's name. Requests with different ones share nothing."""
+
+    end_id: Int = None
+    pad_id: Int = None
+    exclude_input_in_output: Flag = None
+    return_num_input_tokens: Flag = None
+    return_num_output_tokens: Flag = None
+
+    # NVIDIA's clients send these by habit. Each is taken at the value that does nothing.
+    beam_width: Annotated[Literal[1] | None, Tensor("INT32")] = None
+    length_penalty: Annotated[Literal[0, 1] | None, Tensor("FP32")] = None
+    return_log_probs: Off = None
+    return_context_logits: Off = None
+    return_generation_logits: Off = None
+    return_perf_metrics: Off = None
+
+    @property
+    def sampling(self) -> SamplingParams:
+        """The settings that are on."""
+        given = {name: getattr(self, name) for name in SamplingParams.__annotations__}
+        is_on = {name: v for name, v in given.items() if v or (name == "seed" and v is not None)}
+        return cast(SamplingParams, is_on)
+
+
+class TokenLogprob(NamedTuple):
+    """A token's log-probability after the guide's mask, and before any sampling setting."""
+
+    token_id: int
+    logprob: float
+    top: tuple[tuple[int, float], ...] = ()
+    """The likeliest tokens at its place with their log-probabilities, the best first."""
+
+
+@dataclass(slots=True)
+class Output:
+    """What one response says of one sequence: all of it, or when streaming what is new.
+
+    A response holds one of these or more, and each tensor has one element for each.
+    Input and output tokens are totals so far; the other counts come with a sequence's last output.
+    A tensor that a response leaves out has its default.
+    """
+
+    text_output: Annotated[str, Tensor("BYTES", (-1,))] = ""
+    reasoning_output: Annotated[str, Tensor("BYTES", (-1,))] = ""
+    finish_reason: Annotated[FinishReason | Literal[""], Tensor("BYTES", (-1,))] = ""
+    """Empty until the sequence's last output."""
+    sequence_index: Number = 0
+    num_input_tokens: Number = 0
+    num_output_tokens: Number = 0
+    num_cached_tokens: Number = 0
+    num_forced_tokens: Number = 0
+    num_attempts: Number = 1
+
+
+INPUTS: dict[str, Tensor] = {
+    name: next(note for note in field.metadata if isinstance(note, Tensor))
+    for name, field in Request.model_fields.items()
+}
+OUTPUTS: dict[str, Tensor] = {
+    name: hint.__metadata__[0] for name, hint in Output.__annotations__.items()
+}

@@ -8,7 +8,7 @@ import triton_python_backend_utils as pb_utils
 
 from jackstay.config import Deployment
 from jackstay.core.runtime import Job, Update
-from jackstay.guides.compiled import Engine
+from jackstay.guides.translation import GrammarEngine
 from jackstay.models.tokenizer import Tokenizer
 from jackstay.server.model import TritonPythonModel
 
@@ -32,7 +32,7 @@ class DoNothingModel:
 class CostlessRuntime:
     """Knows its reply beforehand. A stream gets one token for each turn of the event loop."""
 
-    grammar_engines: tuple[Engine, ...] = ("llguidance",)
+    grammar_engines: tuple[GrammarEngine, ...] = ("llguidance",)
     takes_grammar_text = False
 
     def __init__(self, deployment: Deployment, tokenizer: Tokenizer) -> None:

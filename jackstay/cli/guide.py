@@ -9,8 +9,8 @@ from cyclopts import App, Parameter
 
 from jackstay.errors import RequestError
 from jackstay.guides import Guide
-from jackstay.guides.compiled import Engine
 from jackstay.guides.files import read_grammar, read_schema, read_text
+from jackstay.guides.translation import GrammarEngine
 
 app = App(name="guide", help="Work with guides, without a server.")
 
@@ -94,7 +94,7 @@ def check(
     if text is not None and text_file:
         raise RequestError("give --text or --text-file, not both")
     sample = read_text(text_file).removesuffix("\n") if text_file else text
-    engines: tuple[Engine, ...] = ("llguidance", "xgrammar")
+    engines: tuple[GrammarEngine, ...] = ("llguidance", "xgrammar")
     if backend != "cpu":
         engines = (
             engines[:1] if (backend, grammar_engine) == ("pytorch", engines[0]) else engines[1:]

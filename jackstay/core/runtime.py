@@ -4,7 +4,8 @@ from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from jackstay.guides.compiled import CompiledGuide, Engine
+from jackstay.guides.compiled import CompiledGuide
+from jackstay.guides.translation import GrammarEngine
 from jackstay.types import FinishReason, SamplingParams, TokenLogprob
 
 
@@ -66,7 +67,7 @@ class Runtime(Protocol):
     max_prompt_len: int
     num_logits: int
 
-    grammar_engines: tuple[Engine, ...]
+    grammar_engines: tuple[GrammarEngine, ...]
     """The engines that can mask for this runtime, the preferred one first."""
 
     takes_grammar_text: bool

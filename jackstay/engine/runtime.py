@@ -16,7 +16,7 @@ from jackstay.engine.engine import Engine, Event
 from jackstay.engine.scheduler import StepLimits
 from jackstay.engine.speculation import Drafter
 from jackstay.errors import JackstayError, ServerError, SetupError
-from jackstay.guides.compiled import Engine as GrammarEngine
+from jackstay.guides.translation import GrammarEngine
 from jackstay.models.tokenizer import Tokenizer
 
 MAX_STEP_TOKENS = 256

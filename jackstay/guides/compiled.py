@@ -1,22 +1,14 @@
 """What a runtime sees of a guide."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Protocol
+
+from jackstay.guides.guide import Guide
+from jackstay.guides.translation import GrammarEngine, Keyword
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
-
-    from jackstay.guides.guide import Guide
-
-Engine = Literal["llguidance", "xgrammar"]
-
-
-class Keyword(NamedTuple):
-    """A keyword of a schema or a feature of a regex, and where it stands."""
-
-    keyword: str
-    place: str
 
 
 class Matcher(Protocol):
@@ -50,10 +42,10 @@ class Matcher(Protocol):
 
 class CompiledGuide(Protocol):
     @property
-    def guide(self) -> "Guide": ...
+    def guide(self) -> Guide: ...
 
     @property
-    def engine(self) -> Engine: ...
+    def engine(self) -> GrammarEngine: ...
 
     @property
     def grammar(self) -> str:

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any, Protocol, cast, get_args
 
 from jackstay.errors import GuideError
 from jackstay.guides.cache import SharedCache
-from jackstay.guides.compiled import CompiledGuide, Engine, Keyword, Matcher
-from jackstay.guides.engines.aside import STACK_BYTES, run_aside
+from jackstay.guides.compiled import CompiledGuide, Matcher
+from jackstay.guides.engines.native import STACK_BYTES, call_native
 from jackstay.guides.engines.vocabulary import Vocabulary
 from jackstay.guides.guide import Guide
-from jackstay.guides.kinds import Translation
 from jackstay.guides.limits import MAX_COMPILE_S, OutOfTimeError, time_limit
+from jackstay.guides.translation import GrammarEngine, Keyword, Translation
 from jackstay.guides.worker import Worker
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ _RUNTIME_STACK_BYTES = 6 * 2**20
 @dataclass(frozen=True, eq=False)
 class _Compiled:
     guide: Guide
-    engine: Engine
+    engine: GrammarEngine
     grammar: str
     unmasked: tuple[Keyword, ...]
     new_matcher: Callable[[], Matcher]
@@ -76,7 +76,7 @@ class Compiler:
     def __init__(
         self,
         tokenizer: "Tokenizer",
-        engines: Sequence[Engine] = ("llguidance", "xgrammar"),
+        engines: Sequence[GrammarEngine] = ("llguidance", "xgrammar"),
         num_logits: int | None = None,
         end_token_ids: Sequence[int] | None = None,
         as_text: bool = False,
@@ -96,7 +96,7 @@ class Compiler:
             engine: Worker(_load_trial, engine, self.vocabulary, as_text, max_idle_s=max_idle_s)
             for engine in self.engines
         }
-        self._adapters: dict[Engine, _Adapter] = {}
+        self._adapters: dict[GrammarEngine, _Adapter] = {}
         self._adapter_locks = {engine: threading.Lock() for engine in self.engines}
         self._cache = SharedCache[_Compiled | str](_MAX_CACHED_GUIDES, _MAX_CACHED_BYTES)
         if is_always_needed:
@@ -131,7 +131,9 @@ class Compiler:
         """Blocks. A refusal is cached too."""
         engines = tuple(each for each in self.engines if engine in ("auto", each))
         if not engines:
-            state = "not available on this backend" if engine in get_args(Engine) else "unknown"
+            state = (
+                "not available on this backend" if engine in get_args(GrammarEngine) else "unknown"
+            )
             choices = " or ".join(("auto", *self.engines))
             raise GuideError(f"the grammar engine {engine[:50]!r} is {state}; use {choices}")
         outcome = self._cache.get((guide, engine), partial(self._compile, guide, engines))
@@ -139,20 +141,24 @@ class Compiler:
             raise GuideError(outcome)
         return outcome
 
-    def _compile(self, guide: Guide, engines: tuple[Engine, ...]) -> tuple[_Compiled | str, int]:
+    def _compile(
+        self, guide: Guide, engines: tuple[GrammarEngine, ...]
+    ) -> tuple[_Compiled | str, int]:
         try:
             engine, (grammar, unmasked, is_split) = self._translate(guide, engines)
             load = cache(partial(self._load_grammar, engine, grammar, is_split))
             # A runtime that takes the text makes its own matchers: spare it xgrammar's import.
             if engine == "llguidance" or not self._as_text:
                 load()
-            _ = guide.reading
+            _ = guide.parsed
         except GuideError as error:
             return str(error), len(guide.source)
         compiled = _Compiled(guide, engine, grammar, unmasked, lambda: load()(), self.vocabulary)
         return compiled, (len(guide.source) + len(grammar)) * _BYTES_PER_CHAR
 
-    def _translate(self, guide: Guide, engines: tuple[Engine, ...]) -> tuple[Engine, Translation]:
+    def _translate(
+        self, guide: Guide, engines: tuple[GrammarEngine, ...]
+    ) -> tuple[GrammarEngine, Translation]:
         """A grammar that is safe to compile in this process."""
         if guide.kind == "lark":
             if "llguidance" not in engines:
@@ -162,7 +168,7 @@ class Compiler:
         engine, job = engines[0], cast(Guide | Translation, guide)
         if len(guide.source) <= _MAX_LIGHT_CHARS:
             with suppress(OutOfTimeError), time_limit(_MAX_LIGHT_S):
-                job = guide.reading.translate(engine)
+                job = guide.parsed.translate(engine)
         if (
             engine == "llguidance"
             and isinstance(job, Translation)
@@ -171,13 +177,15 @@ class Compiler:
             return engine, job
         return engine, self._workers[engine].run(job)
 
-    def _load_grammar(self, engine: Engine, grammar: str, is_split: bool) -> Callable[[], Matcher]:
+    def _load_grammar(
+        self, engine: GrammarEngine, grammar: str, is_split: bool
+    ) -> Callable[[], Matcher]:
         compile_ = partial(self._load_adapter(engine).compile, grammar, is_split)
         if is_split or not _is_small(grammar):
-            return run_aside(compile_, STACK_BYTES, niceness=15)
-        return compile_() if engine == "llguidance" else run_aside(compile_, STACK_BYTES)
+            return call_native(compile_, STACK_BYTES, niceness=15)
+        return compile_() if engine == "llguidance" else call_native(compile_, STACK_BYTES)
 
-    def _load_adapter(self, engine: Engine) -> _Adapter:
+    def _load_adapter(self, engine: GrammarEngine) -> _Adapter:
         with self._adapter_locks[engine]:
             if engine not in self._adapters:
                 self._adapters[engine] = _make_adapter(engine, self.vocabulary, self._as_text)
@@ -189,7 +197,7 @@ def _is_small(grammar: str) -> bool:
     return len(grammar) < 2**16 and grammar.count("\n") < 200
 
 
-def _make_adapter(engine: Engine, vocabulary: Vocabulary, as_text: bool) -> _Adapter:
+def _make_adapter(engine: GrammarEngine, vocabulary: Vocabulary, as_text: bool) -> _Adapter:
     if engine == "llguidance":
         from jackstay.guides.engines.llguidance import LLGuidanceEngine
 
@@ -200,7 +208,7 @@ def _make_adapter(engine: Engine, vocabulary: Vocabulary, as_text: bool) -> _Ada
 
 
 def _load_trial(
-    engine: Engine, vocabulary: Vocabulary, as_text: bool
+    engine: GrammarEngine, vocabulary: Vocabulary, as_text: bool
 ) -> Callable[[Guide | Translation], Translation]:
     adapter = _make_adapter(engine, vocabulary, as_text)
     # Less stack than the real compilation will have, so that what survives this is safe.
@@ -208,9 +216,9 @@ def _load_trial(
 
     def try_out(job: Guide | Translation) -> Translation:
         with time_limit(MAX_COMPILE_S):
-            translation = job.reading.translate(engine) if isinstance(job, Guide) else job
+            translation = job.parsed.translate(engine) if isinstance(job, Guide) else job
         compile_ = partial(adapter.compile, translation.grammar, translation.is_split)
-        run_aside(compile_, stack_bytes, niceness=0)
+        call_native(compile_, stack_bytes, niceness=0)
         return translation
 
     return try_out

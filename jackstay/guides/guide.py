@@ -16,7 +16,7 @@ from jackstay.guides.limits import (
 )
 
 if TYPE_CHECKING:
-    from jackstay.guides.kinds import Reading
+    from jackstay.guides.kinds import ParsedGuide
 
 Kind = Literal["json", "json_schema", "regex", "ebnf_grammar", "lark", "choice"]
 
@@ -47,29 +47,29 @@ class Guide:
     @classmethod
     def json_schema(cls, schema: Any, extra_properties: bool = False) -> "Guide":
         """`schema` is a dict, JSON text, a Pydantic model or any type that Pydantic describes."""
-        return cls._read("json_schema", _to_schema_text(schema), extra_properties)
+        return cls._parse("json_schema", _to_schema_text(schema), extra_properties)
 
     @classmethod
     def regex(cls, pattern: str) -> "Guide":
         """The whole reply matches. `\\d`, `\\w` and `\\s` are ASCII."""
-        return cls._read("regex", pattern)
+        return cls._parse("regex", pattern)
 
     @classmethod
     def ebnf(cls, grammar: str) -> "Guide":
         """A grammar that starts at the rule `root`."""
-        return cls._read("ebnf_grammar", grammar)
+        return cls._parse("ebnf_grammar", grammar)
 
     @classmethod
     def lark(cls, grammar: str) -> "Guide":
         """A grammar in llguidance's dialect of Lark. Its syntax is checked when it is compiled."""
-        return cls._read("lark", grammar)
+        return cls._parse("lark", grammar)
 
     @classmethod
     def choice(cls, options: Iterable[str]) -> "Guide":
         """Exactly one of these texts."""
         if isinstance(options, str):
             raise GuideError("a choice takes a list of options, not one string")
-        return cls._read("choice", _dump(list(options), "the options"))
+        return cls._parse("choice", _dump(list(options), "the options"))
 
     @classmethod
     def from_wire(cls, kind: str, source: str | None, extra_properties: bool = False) -> "Guide":
@@ -94,27 +94,27 @@ class Guide:
         return cls(cast(Kind, kind), source, extra_properties and kind == "json_schema")
 
     @classmethod
-    def _read(cls, kind: Kind, source: str, extra_properties: bool = False) -> "Guide":
+    def _parse(cls, kind: Kind, source: str, extra_properties: bool = False) -> "Guide":
         guide = cls.from_wire(kind, source, extra_properties)
-        _ = guide.reading
+        _ = guide.parsed
         return guide
 
     @lazy
-    def reading(self) -> "Reading":
+    def parsed(self) -> "ParsedGuide":
         """The parsed source, from which both the masks and the final check are made."""
-        from jackstay.guides.kinds import read
+        from jackstay.guides.kinds import parse_guide
 
         with time_limit(MAX_COMPILE_S):
-            return read(self)
+            return parse_guide(self.kind, self.source, self.extra_properties)
 
     def check(self, text: str) -> None:
         """The final check: raise `CheckFailedError`, naming what the text breaks."""
-        reading = self.reading
+        parsed = self.parsed
         try:
             text.encode()
             with time_limit(MAX_CHECK_S):
                 try:
-                    reading.check(text)
+                    parsed.check(text)
                 finally:
                     # A pattern that timed out looks like one that did not match, which under
                     # `not` would be a pass.

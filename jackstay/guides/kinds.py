@@ -1,11 +1,10 @@
-"""For each kind of guide: how it is read, checked, and written for a grammar engine."""
+"""For each kind of guide: how it is parsed, checked, and written for a grammar engine."""
 
 import json
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
 from jackstay.errors import CheckFailedError, GuideError, SetupError
-from jackstay.guides.compiled import Engine, Keyword
 from jackstay.guides.grammar.automaton import Automaton, build_rules
 from jackstay.guides.grammar.earley import find_mismatch
 from jackstay.guides.grammar.ebnf_reader import read_ebnf
@@ -14,19 +13,12 @@ from jackstay.guides.grammar.lark_reader import screen_lark
 from jackstay.guides.grammar.regex_reader import read_regex
 from jackstay.guides.grammar.rules import inline, prune
 from jackstay.guides.grammar.writers import write_ebnf, write_lark
-from jackstay.guides.guide import Guide
 from jackstay.guides.patterns import Pattern
 from jackstay.guides.schema.builder import SchemaBuilder
 from jackstay.guides.schema.document import CONSTRAINTS, load_json
 from jackstay.guides.schema.formats import KNOWN_FORMATS
 from jackstay.guides.schema.validator import SchemaValidator
-
-
-class Translation(NamedTuple):
-    grammar: str
-    unmasked: tuple[Keyword, ...] = ()
-    is_split: bool = False
-    """Whether each character is a lexeme, which gives llguidance's parser far more to do."""
+from jackstay.guides.translation import GrammarEngine, Keyword, Translation
 
 
 class Keywords(NamedTuple):
@@ -34,38 +26,39 @@ class Keywords(NamedTuple):
     ignored: tuple[Keyword, ...] = ()
 
 
-class Reading(ABC):
+class ParsedGuide(ABC):
     @abstractmethod
     def check(self, reply: str) -> None: ...
 
     @abstractmethod
-    def translate(self, engine: Engine) -> Translation: ...
+    def translate(self, engine: GrammarEngine) -> Translation: ...
 
     def list_keywords(self) -> Keywords:
         return Keywords()
 
 
-def read(guide: Guide) -> Reading:
-    match guide.kind:
+def parse_guide(kind: str, source: str, extra_properties: bool) -> ParsedGuide:
+    match kind:
         case "json":
             return _Schema('{"type": ["object", "array"]}', extra_properties=True)
         case "json_schema":
-            return _Schema(guide.source, guide.extra_properties)
+            return _Schema(source, extra_properties)
         case "regex":
-            return _Regex(guide.source)
+            return _Regex(source)
         case "choice":
-            return _Choice(guide.source)
+            return _Choice(source)
         case "ebnf_grammar":
-            return _Ebnf(guide.source)
+            return _Ebnf(source)
         case "lark":
-            return _Lark(guide.source)
+            return _Lark(source)
+    raise GuideError(f"unknown guide type {kind[:50]!r}")
 
 
-def _write(root: Expr, engine: Engine) -> str:
+def _write(root: Expr, engine: GrammarEngine) -> str:
     return write_lark(root) if engine == "llguidance" else write_ebnf(root)
 
 
-class _Schema(Reading):
+class _Schema(ParsedGuide):
     def __init__(self, source: str, extra_properties: bool) -> None:
         self._validator = SchemaValidator(source)
         self._extra_properties = extra_properties
@@ -73,7 +66,7 @@ class _Schema(Reading):
     def check(self, reply: str) -> None:
         self._validator.check(reply)
 
-    def translate(self, engine: Engine) -> Translation:
+    def translate(self, engine: GrammarEngine) -> Translation:
         builder = SchemaBuilder(
             self._validator.take_document(), self._extra_properties, engine == "llguidance"
         )
@@ -92,7 +85,7 @@ class _Schema(Reading):
         return Keywords(tuple(used), tuple(ignored))
 
 
-class _Regex(Reading):
+class _Regex(ParsedGuide):
     def __init__(self, source: str) -> None:
         self._regex = read_regex(source)
         lookaheads = self._regex.lookaheads
@@ -110,13 +103,13 @@ class _Regex(Reading):
             hint = f", whose {features} the masks cannot enforce" if features else ""
             raise CheckFailedError(f"the text does not match the `regex`{hint}")
 
-    def translate(self, engine: Engine) -> Translation:
+    def translate(self, engine: GrammarEngine) -> Translation:
         root = self._regex.lookaheads and self._apply_lookaheads(engine)
         features = self._regex.unmasked[len(self._regex.lookaheads) if root else 0 :]
         unmasked = tuple(Keyword(feature, "regex") for feature in dict.fromkeys(features))
         return Translation(_write(root or token(self._regex.whole), engine), unmasked)
 
-    def _apply_lookaheads(self, engine: Engine) -> Expr | None:
+    def _apply_lookaheads(self, engine: GrammarEngine) -> Expr | None:
         if engine == "llguidance":
             return token(intersection(self._includes, self._excludes))
         machine = Automaton(self._includes, self._excludes)
@@ -124,7 +117,7 @@ class _Regex(Reading):
         return prune(rules[0], rules) if rules else None
 
 
-class _Choice(Reading):
+class _Choice(ParsedGuide):
     def __init__(self, source: str) -> None:
         options = load_json(source, "the choice")
         if not isinstance(options, list) or not options:
@@ -138,11 +131,11 @@ class _Choice(Reading):
         if reply not in self._options:
             raise CheckFailedError("the text is not an option of the `choice`")
 
-    def translate(self, engine: Engine) -> Translation:
+    def translate(self, engine: GrammarEngine) -> Translation:
         return Translation(_write(token(one_of(self._options)), engine))
 
 
-class _Ebnf(Reading):
+class _Ebnf(ParsedGuide):
     def __init__(self, source: str) -> None:
         self._root = read_ebnf(source)
         self._inlined = inline(self._root)
@@ -151,7 +144,7 @@ class _Ebnf(Reading):
         if (position := find_mismatch(self._root, reply)) is not None:
             raise CheckFailedError(f"the text leaves the `grammar` at position {position}")
 
-    def translate(self, engine: Engine) -> Translation:
+    def translate(self, engine: GrammarEngine) -> Translation:
         if engine == "xgrammar":
             return Translation(write_ebnf(self._root))
         if self._inlined.is_regular:
@@ -159,7 +152,7 @@ class _Ebnf(Reading):
         return Translation(write_lark(self._root, split_texts=True), is_split=True)
 
 
-class _Lark(Reading):
+class _Lark(ParsedGuide):
     """llguidance's dialect is defined by llguidance, so that is also the judge."""
 
     def __init__(self, source: str) -> None:
@@ -176,5 +169,5 @@ class _Lark(Reading):
         if (position := find_lark_mismatch(self._source, reply)) is not None:
             raise CheckFailedError(f"the text leaves the `grammar` at byte {position}")
 
-    def translate(self, engine: Engine) -> Translation:
+    def translate(self, engine: GrammarEngine) -> Translation:
         return Translation(self._source)

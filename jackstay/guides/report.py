@@ -20,7 +20,7 @@ def describe_enforcement(compiled: CompiledGuide) -> list[str]:
     places = defaultdict(list)
     for keyword, place in compiled.unmasked:
         places[keyword].append(place)
-    used, ignored = compiled.guide.reading.list_keywords()
+    used, ignored = compiled.guide.parsed.list_keywords()
     masked = sorted({each.keyword for each in set(used) - set(compiled.unmasked)})
     everything = "the rest" if places else "everything"
     lines = [f"Enforced by the masks: {', '.join(masked) or everything}"]

@@ -40,7 +40,7 @@ def test_a_recursive_guide_leaves_no_rules_behind():
         return sum(type(each) is Rule for each in gc.get_objects())
 
     before = count_rules()
-    Guide.json_schema({"items": {"$ref": "#"}}).reading.translate("llguidance")
+    Guide.json_schema({"items": {"$ref": "#"}}).parsed.translate("llguidance")
     assert count_rules() <= before
 
 

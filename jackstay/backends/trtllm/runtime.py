@@ -12,7 +12,7 @@ from jackstay.backends.trtllm.watchdog import Watchdog
 from jackstay.config import Deployment
 from jackstay.core.runtime import Job, Update
 from jackstay.errors import RequestError
-from jackstay.guides.compiled import Engine
+from jackstay.guides.translation import GrammarEngine
 from jackstay.models.tokenizer import Tokenizer
 
 
@@ -23,7 +23,7 @@ class TensorRTRuntime:
         self.max_seq_len = deployment.max_seq_len
         self.max_prompt_len = deployment.max_seq_len - 1
         self.num_logits = tokenizer.num_logits
-        self.grammar_engines: tuple[Engine, ...] = (deployment.gpu.grammar_engine,)
+        self.grammar_engines: tuple[GrammarEngine, ...] = (deployment.gpu.grammar_engine,)
         self._driver = driver
         probe = Order(prompt=[0], max_tokens=1, end_token_ids=tokenizer.end_token_ids)
         self._watchdog = Watchdog(driver, probe, deployment.gpu.stall_timeout_s)

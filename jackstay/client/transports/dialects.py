@@ -105,7 +105,7 @@ def _as_regex(guide: Guide) -> str:
 @lru_cache(maxsize=64)
 def _as_gbnf(guide: Guide) -> str:
     """Our EBNF for xgrammar is also GBNF. A user's may not be: GBNF has no `_` in names."""
-    return guide.reading.translate("xgrammar").grammar
+    return guide.parsed.translate("xgrammar").grammar
 
 
 def _jackstay(guide: Guide) -> Body:

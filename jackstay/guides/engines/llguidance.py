@@ -8,7 +8,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from jackstay.errors import GuideError
-from jackstay.guides.engines.aside import STACK_BYTES, run_aside
+from jackstay.guides.engines.native import STACK_BYTES, call_native
 from jackstay.guides.engines.vocabulary import Vocabulary, is_set
 
 # The limits per step bound how long one sequence can hold up the batch, and stay the library's.
@@ -115,7 +115,7 @@ def _load_byte_engine() -> LLGuidanceEngine:
 
 @lru_cache(maxsize=16)
 def _compile_for_bytes(grammar: str) -> Callable[[], LLGuidanceMatcher]:
-    return run_aside(partial(_load_byte_engine().compile, grammar), STACK_BYTES)
+    return call_native(partial(_load_byte_engine().compile, grammar), STACK_BYTES)
 
 
 def find_lark_mismatch(grammar: str, text: str) -> int | None:

@@ -7,7 +7,6 @@ from json.encoder import encode_basestring
 from typing import Any
 
 from jackstay.errors import GuideError
-from jackstay.guides.compiled import Keyword
 from jackstay.guides.grammar.expr import NOTHING, Expr, Rule, alt, repeat, seq, text
 from jackstay.guides.grammar.rules import prune
 from jackstay.guides.schema.containers import (
@@ -24,6 +23,7 @@ from jackstay.guides.schema.normalizer import Normalizer
 from jackstay.guides.schema.scalars import ScalarBuilder, spell
 from jackstay.guides.schema.shape import ALL_TYPES, Nodes, Scalar, Shape
 from jackstay.guides.schema.strings import Language, read_language
+from jackstay.guides.translation import Keyword
 
 _MAX_OVERLAPPING_PATTERNS = 4
 _ANY_KEY = Language()

@@ -5,7 +5,6 @@ from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
-from jackstay.guides.compiled import Keyword
 from jackstay.guides.grammar.automaton import Automaton
 from jackstay.guides.schema.document import Document, Node
 from jackstay.guides.schema.formats import KNOWN_FORMATS
@@ -18,6 +17,7 @@ from jackstay.guides.schema.shape import (
     Scalar,
     Shape,
 )
+from jackstay.guides.translation import Keyword
 
 ARRAY, OBJECT = frozenset(["array"]), frozenset(["object"])
 

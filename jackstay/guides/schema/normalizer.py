@@ -2,7 +2,6 @@
 
 from operator import attrgetter
 
-from jackstay.guides.compiled import Keyword
 from jackstay.guides.limits import tick
 from jackstay.guides.schema.document import REFERENCES, Document, Node
 from jackstay.guides.schema.keywords import (
@@ -13,6 +12,7 @@ from jackstay.guides.schema.keywords import (
 )
 from jackstay.guides.schema.negation import negate
 from jackstay.guides.schema.shape import NUMBERS, Condition, Nodes, Scalar, Shape
+from jackstay.guides.translation import Keyword
 
 _MAX_PRODUCT = 256
 """Two lists of alternatives are multiplied out only up to this size."""

@@ -7,7 +7,6 @@ from decimal import Decimal
 from fractions import Fraction
 from json.encoder import encode_basestring
 
-from jackstay.guides.compiled import Keyword
 from jackstay.guides.grammar.automaton import Automaton, State, build_rules
 from jackstay.guides.grammar.expr import (
     NOTHING,
@@ -25,6 +24,7 @@ from jackstay.guides.schema.formats import KNOWN_FORMATS
 from jackstay.guides.schema.numbers import NOT_WHOLE, spell_multiples, spell_range
 from jackstay.guides.schema.shape import NUMBERS, Bound, Scalar, Shape
 from jackstay.guides.schema.strings import FREE_CHAR, Language, escape, needs_escapes, read_language
+from jackstay.guides.translation import Keyword
 
 _QUOTE = text('"')
 _WORDS = [Scalar.of(value) for value in (None, True, False)]

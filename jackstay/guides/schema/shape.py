@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any, NamedTuple
 
-from jackstay.guides.compiled import Keyword
 from jackstay.guides.grammar.automaton import Automaton
 from jackstay.guides.grammar.regex_reader import Regex
 from jackstay.guides.schema.document import Node
+from jackstay.guides.translation import Keyword
 
 NUMBERS = frozenset(("integer", "fraction"))
 """A fraction is a number that is not an integer, so that no two types share a value."""

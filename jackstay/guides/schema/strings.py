@@ -6,7 +6,6 @@ from functools import cache, lru_cache
 from json.encoder import encode_basestring
 from operator import attrgetter
 
-from jackstay.guides.compiled import Keyword
 from jackstay.guides.grammar.automaton import Automaton, holds
 from jackstay.guides.grammar.expr import (
     ANY_CHAR,
@@ -30,6 +29,7 @@ from jackstay.guides.grammar.regex_reader import read_regex
 from jackstay.guides.limits import tick
 from jackstay.guides.schema.formats import find_format_mask
 from jackstay.guides.schema.shape import Shape
+from jackstay.guides.translation import Keyword
 
 _MAX_SAMPLE_CHARS = 256
 _MUST_ESCAPE = ((0, 0x1F), (ord('"'), ord('"')), (ord("\\"), ord("\\")))

@@ -19,8 +19,8 @@ from jackstay.guides.schema.document import (
     load_json,
     refuse_constant,
 )
-from jackstay.guides.schema.drafts import list_readings, loses_keywords
 from jackstay.guides.schema.formats import KNOWN_FORMATS
+from jackstay.guides.schema.versions import list_candidate_drafts, loses_keywords
 
 _VALIDATORS: dict[int, Any] = {
     2020: jsonschema_rs.Draft202012Validator,
@@ -82,7 +82,7 @@ class SchemaValidator:
             raise GuideError("a schema must be a JSON object")
         errors = []
         meant = find_draft(schema) or 2020
-        for draft in list_readings(schema):
+        for draft in list_candidate_drafts(schema):
             document = Document(schema, draft)
             try:
                 nodes = document.list_reachable()

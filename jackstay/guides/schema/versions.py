@@ -1,4 +1,4 @@
-"""Real schemas mix drafts. This finds the ways to read one that do not change its meaning."""
+"""Which version (draft) of JSON Schema to read a schema in, as real schemas often mix them."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -16,7 +16,7 @@ _ANNOTATIONS = {
 }
 
 
-def list_readings(schema: Any) -> Iterator[int]:
+def list_candidate_drafts(schema: Any) -> Iterator[int]:
     """The drafts to try, with the schema mended in place when they have all failed."""
     drafts = sorted(DRAFTS.values(), reverse=True)
     if declared := find_draft(schema):

@@ -13,7 +13,7 @@ STACK_BYTES = 256 * 2**20
 _stack_size_lock = threading.Lock()
 
 
-def run_aside(call: Callable[[], _T], stack_bytes: int, niceness: int = 5) -> _T:
+def call_native(call: Callable[[], _T], stack_bytes: int, niceness: int = 5) -> _T:
     """On a thread of its own. On Linux, a priority belongs to a thread."""
     with ThreadPoolExecutor(1, initializer=os.nice, initargs=(niceness,)) as thread:
         with _stack_size_lock:

@@ -7,7 +7,7 @@ import pytest
 
 from jackstay.backends import load_runtime
 from jackstay.backends.trtllm import watchdog
-from jackstay.backends.trtllm.cpp import find_grpc_url
+from jackstay.backends.trtllm.cpp import find_grpc_address
 from jackstay.backends.trtllm.orders import make_order
 from jackstay.config import Deployment, GpuOptions
 from jackstay.core.runtime import Job
@@ -196,19 +196,19 @@ def test_an_executor_that_ends_fails_the_requests_in_flight(install_standins, lo
 
 
 @pytest.mark.parametrize(
-    ("flags", "url"),
+    ("flags", "address"),
     [
-        ([], "grpc://127.0.0.1:8001"),
-        (["--grpc-port=1", "--http-port", "2", "--grpc-port", "3"], "grpc://127.0.0.1:3"),
-        (["--grpc-address=[::]", "--allow-grpc=1"], "grpc://[::1]:8001"),
-        (["--grpc-address", "127.0.0.2"], "grpc://127.0.0.2:8001"),
+        ([], "127.0.0.1:8001"),
+        (["--grpc-port=1", "--http-port", "2", "--grpc-port", "3"], "127.0.0.1:3"),
+        (["--grpc-address=[::]", "--allow-grpc=1"], "[::1]:8001"),
+        (["--grpc-address", "127.0.0.2"], "127.0.0.2:8001"),
     ],
 )
-def test_cpp_finds_its_own_triton(flags, url):
-    assert find_grpc_url(["tritonserver", "--model-repository=/models", *flags]) == url
+def test_cpp_finds_its_own_triton(flags, address):
+    assert find_grpc_address(["tritonserver", "--model-repository=/models", *flags]) == address
 
 
 @pytest.mark.parametrize("flag", ["--allow-grpc=false", "--grpc-use-ssl=1"])
 def test_cpp_refuses_a_triton_that_it_cannot_call(flag):
     with pytest.raises(SetupError, match=flag.partition("=")[0]):
-        find_grpc_url(["tritonserver", flag])
+        find_grpc_address(["tritonserver", flag])

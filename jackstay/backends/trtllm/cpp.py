@@ -6,9 +6,9 @@ iterator takes its mutex and the GIL in one order while `exec` takes them in the
 
 import argparse
 import itertools
-import math
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from functools import cached_property, partial
 from typing import Any
 
 import psutil
@@ -17,12 +17,12 @@ from tritonclient.grpc import service_pb2
 from jackstay.backends.trtllm.driver import Order
 from jackstay.backends.trtllm.engine_config import EngineConfig
 from jackstay.backends.trtllm.runtime import TensorRTRuntime
-from jackstay.client.transports.endpoint import Endpoint
-from jackstay.client.transports.triton_grpc import TritonGrpc, pack, unpack
+from jackstay.client.access import GRPC_KEY_HEADER, bearer, read_api_key
 from jackstay.config import Deployment
 from jackstay.core.runtime import Update
 from jackstay.errors import RequestError, ServerError, SetupError
 from jackstay.models.tokenizer import Tokenizer
+from jackstay.triton_wire import InferChannel, add_input, read_outputs
 
 MODEL_NAME = "tensorrt_llm"
 
@@ -40,7 +40,9 @@ _LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 def load(deployment: Deployment, tokenizer: Tokenizer) -> TensorRTRuntime:
     assert deployment.engine_dir
-    driver = CppDriver(find_grpc_url(_read_triton_command()))
+    key = read_api_key()
+    metadata = [(GRPC_KEY_HEADER, bearer(key))] if key else []
+    driver = CppDriver(find_grpc_address(_read_triton_command()), metadata)
     runtime = TensorRTRuntime(driver, deployment, tokenizer)
     return runtime.within(EngineConfig.read(deployment.engine_dir))
 
@@ -53,7 +55,7 @@ def _read_triton_command() -> list[str]:
     raise SetupError("The cpp backend runs only in `tritonserver`. Use `--backend python`.")
 
 
-def find_grpc_url(triton_command: list[str]) -> str:
+def find_grpc_address(triton_command: list[str]) -> str:
     """Read from its own command line, Triton's address is right whoever launched it."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--grpc-address", default="0.0.0.0")
@@ -68,19 +70,26 @@ def find_grpc_url(triton_command: list[str]) -> str:
         )
     host = flags.grpc_address.strip("[]")
     host = _LOOPBACK_OF.get(host, host)
-    return (
-        f"grpc://[{host}]:{flags.grpc_port}" if ":" in host else f"grpc://{host}:{flags.grpc_port}"
-    )
+    return f"[{host}]:{flags.grpc_port}" if ":" in host else f"{host}:{flags.grpc_port}"
 
 
 class CppDriver:
-    def __init__(self, url: str) -> None:
-        self._triton = TritonGrpc(Endpoint.resolve(url, None, None), MODEL_NAME)
+    def __init__(self, address: str, metadata: list[tuple[str, str]]) -> None:
+        self._address = address
+        self._metadata = metadata
+
+    @cached_property
+    def _triton(self) -> InferChannel:
+        """Opened by the first request, on the event loop that serves them all."""
+        return InferChannel(self._address, self._metadata)
 
     async def run(self, order: Order) -> AsyncGenerator[Update, None]:
         num_tokens = 0
-        async with aclosing(self._triton.infer(_encode(order))) as responses:
-            async for response in responses:
+        async with aclosing(self._triton.infer(_encode(order))) as messages:
+            async for message in messages:
+                if message.error_message:
+                    raise ServerError(message.error_message)
+                response = message.infer_response
                 update = Update(_read_tokens(response))
                 num_tokens += len(update.token_ids)
                 if response.parameters["triton_final_response"].bool_param:
@@ -106,12 +115,7 @@ def _encode(order: Order) -> Any:
     message.parameters["triton_enable_empty_final_response"].bool_param = True
     message.outputs.add(name="output_ids")
     message.outputs.add(name="sequence_length")
-
-    def add(name: str, datatype: str, values: list[Any], *rows: int) -> None:
-        shape = (1, *rows, len(values) // math.prod(rows))
-        message.inputs.add(name=name, datatype=datatype, shape=shape)
-        message.raw_input_contents.append(pack(datatype, values))
-
+    add = partial(add_input, message)
     add("input_ids", "INT32", order.prompt)
     add("input_lengths", "INT32", [len(order.prompt)])
     add("request_output_len", "INT32", [order.max_tokens])
@@ -121,7 +125,7 @@ def _encode(order: Order) -> Any:
         add("end_id", "INT32", [order.end_id])
     for name, words in ("stop_words_list", order.stop_words), ("bad_words_list", order.bad_words):
         if words:
-            add(name, "INT32", _join_words(words), 2)
+            add(name, "INT32", _join_words(words), rows=2)
     for keyword, tensor in _SAMPLING_TENSORS.items():
         if keyword in order.sampling:
             add(*tensor, [order.sampling[keyword]])
@@ -139,8 +143,7 @@ def _join_words(words: list[list[int]]) -> list[int]:
 
 
 def _read_tokens(response: Any) -> list[int]:
-    outputs = zip(response.outputs, response.raw_output_contents, strict=True)
-    lists = {tensor.name: unpack("INT32", raw) for tensor, raw in outputs}
+    lists = read_outputs(response)
     return lists["output_ids"][: lists["sequence_length"][0]] if lists else []
 
 

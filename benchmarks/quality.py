@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
-from jackstay.backends.openvino.runner import Runner
+from jackstay.backends.openvino.runner import OpenVinoRunner
 from jackstay.backends.openvino.stored_engine import export_engine
 from jackstay.config import CpuOptions
 from jackstay.engine.blocks import BlockTable
@@ -30,7 +30,7 @@ class Agreement(NamedTuple):
 
 @torch.no_grad()
 def compare_with_transformers(
-    runner: Runner, checkpoint_dir: Path, prompts: list[list[int]], reply_tokens: int = 0
+    runner: OpenVinoRunner, checkpoint_dir: Path, prompts: list[list[int]], reply_tokens: int = 0
 ) -> Agreement:
     """Over each prompt and transformers' greedy reply. A shared prefix counts once."""
     model = AutoModelForCausalLM.from_pretrained(checkpoint_dir, dtype=torch.float32)
@@ -65,7 +65,7 @@ def main(model: str, *workloads: Path, rows: int = 16, reply_tokens: int = 32) -
     ]
     with TemporaryDirectory() as engine_dir:
         export_engine(checkpoint_dir, Path(engine_dir), "int8")
-        runner = Runner(Path(engine_dir), CpuOptions())
+        runner = OpenVinoRunner(Path(engine_dir), CpuOptions())
         result = compare_with_transformers(runner, checkpoint_dir, prompts, reply_tokens)
     print(f"{result.num_positions} positions: KL {result.mean_kl:.4f}, top-1 {result.top_1:.1%}")
 

@@ -12,7 +12,7 @@ _LOADERS = {
     "cpp": "jackstay.backends.trtllm.cpp:load",
     "python": "jackstay.backends.trtllm.executor:load",
     "pytorch": "jackstay.backends.trtllm.llm_api:load",
-    "cpu": "jackstay.engine.runtime:load",
+    "cpu": "jackstay.backends.openvino.runtime:load",
 }
 
 

@@ -1,1 +1,1 @@
-"""Continuous batching on OpenVINO's paged attention, for machines without a GPU."""
+"""Continuous batching, a prefix cache and speculative decoding around any `Runner`."""

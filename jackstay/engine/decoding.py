@@ -3,20 +3,20 @@
 import time
 
 import numpy as np
-from numpy.typing import NDArray
 
 from jackstay.core.runtime import Job, Update
 from jackstay.engine.sampler import Mask, Sampler
 from jackstay.engine.scheduler import Sequence
-from jackstay.engine.speculation import CopySource
+from jackstay.engine.speculation import PromptLookup
+from jackstay.errors import RequestError
 from jackstay.guides.compiled import Matcher
-from jackstay.types import FinishReason
+from jackstay.types import FinishReason, TokenLogprob
 
 MAX_REPLAYED_TOKENS = 128
 
 
 class Cursor:
-    """Tokens, and the grammar's state after them. A fork can run ahead on guesses."""
+    """Tokens, and the grammar's state after them. A fork can run ahead on a draft."""
 
     def __init__(self, job: Job, tokens: list[int], num_logits: int, jumps: bool) -> None:
         self.tokens = tokens
@@ -78,21 +78,21 @@ class Cursor:
 
 class Decoding:
     def __init__(self, job: Job, num_logits: int, jump_forward: bool) -> None:
+        if max(job.sampling.get("logit_bias", ()), default=0) >= num_logits:
+            raise RequestError(f"`logit_bias` takes token ids below {num_logits}.")
         self.job = job
         self.sequence = Sequence(list(job.prompt))
         # Only the sampler knows bad words, so with them every token goes through it.
         jumps = jump_forward and not job.bad_words
         self.cursor = Cursor(job, self.sequence.tokens, num_logits, jumps)
-        self.source = CopySource(self.sequence.tokens)
-        self._sampler = Sampler(job)
+        self.lookup = PromptLookup(self.sequence.tokens)
+        self.sampler = Sampler(job)
         self._num_reported = len(job.prompt)
         self._first_token_time: float | None = None
 
-    def choose(self, logits: NDArray[np.float32], mask: Mask | None) -> int:
+    def accept(self, sample: TokenLogprob) -> None:
         self._first_token_time = self._first_token_time or time.monotonic()
-        token = self._sampler.pick(logits, mask, self.cursor.tokens)
-        self.cursor.accept(token)
-        return token
+        self.cursor.accept(sample.token_id)
 
     def take_update(self) -> Update:
         """What has happened since the last call."""

@@ -1,21 +1,20 @@
-"""One step of the decode loop: schedule, draft, run the model, sample."""
+"""One step of the decode loop: schedule, draft, run the model, verify."""
 
 import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from itertools import zip_longest
 from typing import NamedTuple
 
-from jackstay.backends.openvino.runner import Runner
-from jackstay.backends.openvino.weights import Floats
 from jackstay.core.runtime import Update
 from jackstay.engine.blocks import BlockPool
 from jackstay.engine.decoding import Decoding
 from jackstay.engine.fairness import Fairness
-from jackstay.engine.sampler import Mask
+from jackstay.engine.runner import Runner, Sample
+from jackstay.engine.sampler import SamplePoint
 from jackstay.engine.scheduler import Chunk, Scheduler, Sequence, StepLimits
-from jackstay.engine.speculation import Drafter, Guess
+from jackstay.engine.speculation import Drafter, DraftToken
 from jackstay.errors import JackstayError, ServerError
 
 Event = tuple[Decoding, Update | JackstayError]
@@ -24,21 +23,14 @@ MAX_DRAFT_S = 0.005
 MAX_START_S = 0.02
 
 
-@dataclass(slots=True)
-class _Decision:
-    """A place where the model chooses. Each but a step's last has a draft that follows it."""
-
-    position: int
-    mask: Mask | None
-    guess: Guess | None = None
-
-
-class _Turn(NamedTuple):
+class _Entry(NamedTuple):
     """One job's part in a step."""
 
     decoding: Decoding
     chunk: Chunk
-    decisions: list[_Decision]
+    points: list[SamplePoint]
+    draft: list[DraftToken]
+    """What is proposed at each point. The proposal at the last point, if any, is not fed."""
 
 
 class Engine:
@@ -71,15 +63,15 @@ class Engine:
     def step(self) -> list[Event]:
         events: list[Event] = []
         self._start_newcomers(events)
-        turns = []
+        batch = []
         for chunk in self.scheduler.schedule(self._fairness.choose_resting(self.scheduler.running)):
             decoding = self._decodings[chunk.sequence]
             with self._working_for(decoding, events):
-                turns.append(_Turn(decoding, chunk, self._plan(decoding, chunk)))
-        for turn, logits in zip(turns, self._run(turns), strict=True):
-            with self._working_for(turn.decoding, events):
-                if update := self._settle(turn, logits):
-                    events.append((turn.decoding, update))
+                batch.append(self._mask_and_draft(decoding, chunk))
+        for entry, samples in zip(batch, self._run_model(batch), strict=True):
+            with self._working_for(entry.decoding, events):
+                if update := self._verify(entry, samples):
+                    events.append((entry.decoding, update))
         for decoding, event in events:
             if isinstance(event, JackstayError) or event.finish_reason:
                 self.remove(decoding)
@@ -87,7 +79,7 @@ class Engine:
 
     @contextmanager
     def _working_for(self, decoding: Decoding, events: list[Event]) -> Iterator[None]:
-        """A job pays for its own time, and fails alone, say at a dead end of its grammar."""
+        """Charge the time to this job, and let an error fail this job alone."""
         try:
             with self._fairness.charge(decoding.sequence):
                 yield
@@ -109,67 +101,71 @@ class Engine:
                 else:
                     self.scheduler.add(decoding.sequence)
 
-    def _plan(self, decoding: Decoding, chunk: Chunk) -> list[_Decision]:
-        if not chunk.sample_offsets:
-            return []
-        deadline = time.thread_time() + MAX_DRAFT_S
-        decisions = [_Decision(chunk.end, decoding.cursor.compute_mask())]
-        if (
-            self._drafter
-            and decoding.cursor.forks_cheaply
-            and not self._fairness.is_slow(chunk.sequence)
-        ):
-            self._draft(self._drafter, _Turn(decoding, chunk, decisions), deadline)
-        return decisions
+    def _mask_and_draft(self, decoding: Decoding, chunk: Chunk) -> _Entry:
+        entry, cursor = _Entry(decoding, chunk, [], []), decoding.cursor
+        if chunk.sample_offsets:
+            deadline = time.thread_time() + MAX_DRAFT_S
+            mask = cursor.compute_mask()
+            entry.points.append(SamplePoint(decoding.sampler, cursor.tokens, chunk.end, mask))
+            if (
+                self._drafter
+                and cursor.forks_cheaply
+                and not self._fairness.is_slow(chunk.sequence)
+            ):
+                self._draft(self._drafter, entry, deadline)
+        return entry
 
-    def _draft(self, drafter: Drafter, turn: _Turn, deadline: float) -> None:
-        """Lengthen the chunk by guesses, and what the grammar forces after each, while it pays."""
-        decoding, chunk, decisions = turn
+    def _draft(self, drafter: Drafter, entry: _Entry, deadline: float) -> None:
+        """Lengthen the chunk by draft tokens, and by what the grammar forces after each."""
+        decoding, chunk, points, draft = entry
         ahead = decoding.cursor.fork()
-        min_rows = self._runner.count_min_rows(len(self.scheduler.running))  # These cost nothing.
+        num_running = len(self.scheduler.running)
+        min_rows = self._runner.count_min_rows(num_running)
         chance = 1.0
-        while guess := drafter.guess(decoding.source, ahead.tokens, decisions[-1].mask):
-            decisions[-1].guess = guess
-            chance *= guess.chance
+        while proposed := drafter.propose(decoding.lookup, ahead.tokens, points[-1].mask):
+            draft.append(proposed)
+            chance *= proposed.chance
             try:
-                ahead.accept(guess.token)
-                draft = ahead.tokens[chunk.end :]
-                num_rows = max(len(draft) - max(min_rows - len(chunk.token_ids), 0), 0)
+                ahead.accept(proposed.token)
+                added = ahead.tokens[chunk.end :]
+                num_spare_rows = max(min_rows - len(chunk.token_ids), 0)
+                num_rows = max(len(added) - num_spare_rows, 0)
                 if (
                     ahead.finish_reason
                     or time.thread_time() > deadline
-                    or len(ahead.tokens) - decisions[0].position > MAX_DRAFT_TOKENS
-                    or not drafter.pays(chance, num_rows, len(self.scheduler.running))
+                    or len(ahead.tokens) - points[0].position > MAX_DRAFT_TOKENS
+                    or not drafter.is_worth_feeding(chance, num_rows, num_running)
                     or not self.scheduler.pool.grow(chunk.sequence.table, len(ahead.tokens))
                 ):
                     return
-                decisions.append(_Decision(len(ahead.tokens), ahead.compute_mask()))
+                mask = ahead.compute_mask()
             except JackstayError:
-                return  # A guess that leads to a dead end is only a bad guess.
-            chunk.token_ids += draft
+                return  # The draft ran into a dead end of the grammar; the job itself has not.
+            points.append(SamplePoint(decoding.sampler, ahead.tokens, len(ahead.tokens), mask))
+            chunk.token_ids += added
             chunk.sample_offsets.append(len(chunk.token_ids) - 1)
 
-    def _run(self, turns: list[_Turn]) -> list[list[Floats]]:
-        if not turns:
+    def _run_model(self, batch: list[_Entry]) -> list[list[Sample]]:
+        if not batch:
             if self.scheduler.running:
                 time.sleep(0.001)  # All of them are resting.
             return []
-        hidden = self._runner.forward([turn.chunk for turn in turns])
-        masks = [decision.mask for turn in turns for decision in turn.decisions]
-        logits = iter(self._runner.compute_logits(hidden, masks))
-        return [[next(logits) for _ in turn.decisions] for turn in turns]
+        points = [point for entry in batch for point in entry.points]
+        samples = iter(self._runner.run([entry.chunk for entry in batch], points))
+        return [[next(samples) for _ in entry.points] for entry in batch]
 
-    def _settle(self, turn: _Turn, logits: list[Floats]) -> Update | None:
-        """Let the model choose, for as long as it chooses what was drafted."""
-        decoding, cursor = turn.decoding, turn.decoding.cursor
-        num_computed = turn.chunk.end
-        for decision, row in zip(turn.decisions, logits, strict=True):
-            num_computed = decision.position
-            token = decoding.choose(row, decision.mask)
+    def _verify(self, entry: _Entry, samples: list[Sample]) -> Update | None:
+        """Take the model's tokens, up to the first that differs from the draft."""
+        decoding, cursor = entry.decoding, entry.decoding.cursor
+        num_computed = entry.chunk.end
+        for point, sample, proposed in zip_longest(entry.points, samples, entry.draft):
+            num_computed = point.position
+            chosen = sample()
+            decoding.accept(chosen)
             if self._drafter:
-                self._drafter.learn(cursor.tokens, decision.position, decision.guess, token)
-            if decision.guess is None or decision.guess.token != token:
+                self._drafter.learn(cursor.tokens, point.position, proposed, chosen.token_id)
+            if proposed is None or proposed.token != chosen.token_id:
                 break
         self.scheduler.record(decoding.sequence, num_computed)
-        is_due = cursor.finish_reason or (decoding.job.stream and turn.decisions)
+        is_due = cursor.finish_reason or (decoding.job.stream and entry.points)
         return decoding.take_update() if is_due else None

@@ -1,57 +1,87 @@
 """From logits to one token."""
 
+from collections.abc import Iterator
+from dataclasses import dataclass
+
 import numpy as np
 from numpy.typing import NDArray
 
 from jackstay.core.runtime import Job
 from jackstay.errors import RequestError
+from jackstay.types import TokenLogprob
 
 Mask = NDArray[np.bool_]
+Logits = NDArray[np.float32]
+TokenIds = NDArray[np.intp]
+
+NO_TOKEN_LEFT = "bad_words and min_tokens forbid every token that may come next"
 
 
 class Sampler:
-    """Draws one random number per token, so a seed gives one reply however it is batched."""
+    """One job's sampling settings, applied to logits in the host's memory."""
 
     def __init__(self, job: Job) -> None:
-        self._job = job
-        self._settings = job.sampling
-        is_greedy = not job.sampling.get("temperature")
-        self._rng = None if is_greedy else np.random.default_rng(job.sampling.get("seed", 0))
+        self.job = job
+        self._rng: np.random.Generator | None = None
+        self._draws: list[float] = []
+        bias = job.sampling.get("logit_bias", {})
+        self._bias = np.fromiter(bias, np.intp), np.fromiter(bias.values(), np.float32)
 
-    def pick(self, logits: NDArray[np.float32], mask: Mask | None, tokens: list[int]) -> int:
-        """Choose what follows `tokens`, the prompt and the reply so far. Overwrites `logits`."""
-        self._penalize(logits, tokens)
-        for *lead, last in self._job.bad_words:
-            if tokens[len(tokens) - len(lead) :] == lead:
-                logits[last] = -np.inf
-        if len(tokens) - len(self._job.prompt) < self._settings.get("min_tokens", 0):
-            logits[list(self._job.end_token_ids)] = -np.inf
+    def sample(self, logits: Logits, point: "SamplePoint") -> TokenLogprob:
+        """May overwrite `logits`."""
+        return TokenLogprob(self._choose(logits, point), 0.0)
 
-        best = int(logits.argmax())
-        if mask is not None and (self._rng or not mask[best]):
-            logits = np.where(mask, logits, -np.inf)
-            best = int(logits.argmax())
-        if logits[best] == -np.inf:
-            raise RequestError("bad_words and min_tokens forbid every token that may come next")
-        return self._draw(logits - logits[best], self._rng) if self._rng else best
+    def draw(self, position: int) -> float:
+        """The random number of a position. A seed thus gives one reply however it is batched."""
+        self._rng = self._rng or np.random.default_rng(self.job.sampling.get("seed", 0))
+        index = position - len(self.job.prompt)
+        self._draws += self._rng.random(max(index + 1 - len(self._draws), 0)).tolist()
+        return self._draws[index]
 
-    def _penalize(self, logits: NDArray[np.float32], tokens: list[int]) -> None:
-        settings = self._settings
-        if (factor := settings.get("repetition_penalty", 1)) != 1:
-            seen = np.array(tokens)
-            scores = logits[seen].astype(np.float64)
-            scores = np.where(scores > 0, scores / factor, scores * factor)
-            logits[seen] = scores.clip(-1e30, 1e30)
+    def compute_biases(
+        self, point: "SamplePoint"
+    ) -> Iterator[tuple[TokenIds, NDArray[np.floating] | float]]:
+        """Distinct tokens and what to add to their logits, for each setting that works that way."""
+        job, settings, end = self.job, self.job.sampling, point.position
+        if settings.get("logit_bias"):
+            yield self._bias
         presence = settings.get("presence_penalty", 0)
         frequency = settings.get("frequency_penalty", 0)
         if presence or frequency:
-            reply = np.array(tokens[len(self._job.prompt) :], np.intp)
+            reply = np.array(point.tokens[len(job.prompt) : end], np.intp)
             seen, counts = np.unique(reply, return_counts=True)
-            logits[seen] -= presence + frequency * counts
+            yield seen, -(presence + frequency * counts)
+        banned = {
+            last for *lead, last in job.bad_words if point.tokens[end - len(lead) : end] == lead
+        }
+        if end - len(job.prompt) < settings.get("min_tokens", 0):
+            banned.update(job.end_token_ids)
+        if banned:
+            yield np.fromiter(banned, np.intp), -np.inf
 
-    def _draw(self, gaps: NDArray[np.float32], rng: np.random.Generator) -> int:
+    def _choose(self, logits: Logits, point: "SamplePoint") -> int:
+        if (factor := self.job.sampling.get("repetition_penalty", 1)) != 1:
+            seen = np.array(point.tokens[: point.position])
+            scores = logits[seen].astype(np.float64)
+            scores = np.where(scores > 0, scores / factor, scores * factor)
+            logits[seen] = scores.clip(-1e30, 1e30)
+        for token_ids, bias in self.compute_biases(point):
+            logits[token_ids] += bias
+
+        is_greedy = not self.job.sampling.get("temperature")
+        best = int(logits.argmax())
+        if point.mask is not None and not (is_greedy and point.mask[best]):
+            logits = np.where(point.mask, logits, -np.inf)
+            best = int(logits.argmax())
+        if logits[best] == -np.inf:
+            raise RequestError(NO_TOKEN_LEFT)
+        if is_greedy:
+            return best
+        return self._choose_at_random(logits - logits[best], self.draw(point.position))
+
+    def _choose_at_random(self, gaps: Logits, draw: float) -> int:
         """Temperature, top-k, top-p, then min-p: the order of transformers."""
-        settings = self._settings
+        settings = self.job.sampling
         temperature, top_k = settings["temperature"], settings.get("top_k", 0)
         # Beyond 30 nats below the best token, the chance is too small to matter.
         token_ids = np.flatnonzero(gaps >= -min(30 * temperature, 1e30))
@@ -61,7 +91,17 @@ class Sampler:
         weights = np.exp(gaps[token_ids].astype(np.float64) / temperature)
         floor = max(settings.get("min_p", 0), _nucleus_floor(weights, settings.get("top_p", 1)))
         totals = np.cumsum(np.where(weights >= floor, weights, 0))
-        return int(token_ids[np.searchsorted(totals, rng.random() * totals[-1], side="right")])
+        return int(token_ids[np.searchsorted(totals, draw * totals[-1], side="right")])
+
+
+@dataclass(slots=True)
+class SamplePoint:
+    """A place where a job needs the token that follows `tokens[:position]`."""
+
+    sampler: Sampler
+    tokens: list[int]
+    position: int
+    mask: Mask | None = None
 
 
 def _nucleus_floor(weights: NDArray[np.float64], top_p: float) -> float:

@@ -3,14 +3,14 @@
 import asyncio
 from contextlib import closing
 
-from jackstay.backends.openvino.runner import Runner
+from jackstay.backends.openvino.runner import OpenVinoRunner
 from jackstay.config import CpuOptions, Deployment
 from jackstay.core.runtime import Update
-from jackstay.engine.runtime import CpuRuntime
+from jackstay.engine.runtime import EngineRuntime
 
 
 def make_runner(engine_dir):
-    return Runner(engine_dir, CpuOptions(kv_cache_mib=64))
+    return OpenVinoRunner(engine_dir, CpuOptions(kv_cache_mib=64))
 
 
 def open_runtime(runner, prefix_cache=True, **options):
@@ -22,7 +22,7 @@ def open_runtime(runner, prefix_cache=True, **options):
         prefix_cache=prefix_cache,
         cpu=CpuOptions(**options),
     )
-    return closing(CpuRuntime(runner, deployment))
+    return closing(EngineRuntime(runner, deployment))
 
 
 async def collect(runtime, job):

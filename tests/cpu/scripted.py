@@ -1,5 +1,7 @@
 """A model without tensors, whose replies go wrong if the cache ever holds the wrong tokens."""
 
+from functools import partial
+
 import numpy as np
 
 from jackstay.core.runtime import Job
@@ -45,20 +47,19 @@ class ScriptedRunner:
     def copy_block(self, source, target):
         self.memory[target] = self.memory[source].copy()
 
-    def forward(self, chunks):
+    def run(self, chunks, points):
         self.steps.append([len(chunk.token_ids) for chunk in chunks])
         for chunk in chunks:
             for position, token in enumerate(chunk.token_ids, chunk.start):
                 block, slot = divmod(position, self.block_size)
                 self.memory[chunk.sequence.table.blocks[block]][slot] = token
-        return [
+        contexts = [
             self._read(chunk)[: chunk.start + offset + 1]
             for chunk in chunks
             for offset in chunk.sample_offsets
         ]
-
-    def compute_logits(self, contexts, masks):
-        return [np.eye(NUM_LOGITS, dtype=np.float32)[next_token(each)] for each in contexts]
+        rows = (np.eye(NUM_LOGITS, dtype=np.float32)[next_token(each)] for each in contexts)
+        return [partial(p.sampler.sample, row, p) for row, p in zip(rows, points, strict=True)]
 
     def _read(self, chunk):
         return [token for block in chunk.sequence.table.blocks for token in self.memory[block]]

@@ -106,6 +106,34 @@ def test_leaving_a_stream_frees_its_blocks(model):
     assert during["kv_blocks_available"] < after["kv_blocks_available"] == after["kv_blocks"]
 
 
+def test_an_event_loop_that_closes_mid_stream_loses_only_its_own_job(model):
+    async def start(updates):
+        await anext(updates)
+
+    with open_runtime(model.runner) as runtime:
+        abandoned = runtime.generate(Job([5], 2000, (), stream=True))
+        with closing(asyncio.new_event_loop()) as loop:
+            loop.run_until_complete(start(abandoned))
+        [update] = run_alone(runtime, [Job([6], 8, ())])
+        stats = runtime.read_stats()
+    assert len(update.token_ids) == 8
+    assert stats["kv_blocks_available"] == stats["kv_blocks"]
+
+
+def test_closing_the_runtime_fails_its_jobs(model):
+    async def run(runtime):
+        async for _ in runtime.generate(Job([5], 2000, (), stream=True)):
+            runtime.close()
+
+    with open_runtime(model.runner) as runtime, pytest.raises(ServerError, match="closed"):
+        asyncio.run(run(runtime))
+
+
+def test_logit_bias_for_a_token_that_the_model_lacks_is_refused(model):
+    with open_runtime(model.runner) as runtime, pytest.raises(RequestError, match="logit_bias"):
+        run_alone(runtime, [Job([5], 1, (), {"logit_bias": {runtime.num_logits: 1}})])
+
+
 def test_a_crash_fails_the_jobs_and_the_health_check(model):
     with open_runtime(model.runner) as runtime:
         with pytest.raises(ServerError):

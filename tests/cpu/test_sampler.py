@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from jackstay.core.runtime import Job
-from jackstay.engine.sampler import Sampler
+from jackstay.engine.sampler import SamplePoint, Sampler
 from jackstay.errors import RequestError
 from jackstay.types import SamplingParams
 
@@ -16,7 +16,8 @@ END = 3
 def pick(logits, reply=(), prompt=(0,), mask=None, bad_words=(), **settings):
     sampler = Sampler(Job(list(prompt), 10, (END,), settings, bad_words=bad_words))
     mask = None if mask is None else np.array(mask, bool)
-    return sampler.pick(np.array(logits, np.float32), mask, [*prompt, *reply])
+    point = SamplePoint(sampler, [*prompt, *reply], len(prompt) + len(reply), mask)
+    return sampler.sample(np.array(logits, np.float32), point).token_id
 
 
 @pytest.mark.parametrize(
@@ -43,7 +44,8 @@ def test_draws_follow_the_distribution_of_transformers(settings):
     )
     expected = warp(None, torch.tensor(logits[None]))[0].softmax(-1).numpy()
     sampler = Sampler(Job([0], 1, (), SamplingParams(**settings)))
-    counts = Counter(sampler.pick(logits.copy(), None, [0]) for _ in range(4000))
+    points = (SamplePoint(sampler, [0], position) for position in range(1, 4001))
+    counts = Counter(sampler.sample(logits.copy(), point).token_id for point in points)
     assert all(expected[token] > 0 for token in counts)
     np.testing.assert_allclose([counts[token] / 4000 for token in range(12)], expected, atol=0.025)
 
@@ -66,6 +68,12 @@ def test_presence_and_frequency_penalties_cover_the_reply_alone():
     assert pick([1, 0.5, 0, 0], presence_penalty=2) == 0
     assert pick([0, 2.5, 1, 0], reply=[1, 1], presence_penalty=1) == 1
     assert pick([0, 2.5, 1, 0], reply=[1, 1], frequency_penalty=1) == 2
+
+
+def test_logit_bias_moves_a_token_but_not_past_the_mask():
+    assert pick([0, 1, 5, 0], logit_bias={0: 6}) == 0
+    assert pick([0, 1, 5, 0], logit_bias={2: -100}) == 1
+    assert pick([0, 1, 5, 0], logit_bias={0: 100}, mask=[0, 1, 1, 0]) == 2
 
 
 def test_a_bad_word_loses_only_its_last_token():

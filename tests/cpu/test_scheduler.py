@@ -30,7 +30,7 @@ def test_any_mix_of_arrivals_and_cancellations_gives_each_job_its_own_reply(seed
         max_sequences=rng.choice([1, 3, 16]),
         max_tokens=rng.choice([1, 5, 64]),
         prefix_cache=rng.random() < 0.8,
-        drafter=Drafter(20, remembers=True) if rng.random() < 0.6 else None,
+        drafter=Drafter(20, learns=True) if rng.random() < 0.6 else None,
     )
     stems = [rng.choices(range(1, 6), k=24) for _ in range(3)]
     wanted, updates = [], {}
@@ -121,7 +121,7 @@ def test_drafts_save_steps_and_are_dropped_when_they_do_not_pay():
         return len(runner.steps), runner.num_fed
 
     plain_steps, _ = count_steps_and_rows(None)
-    eager_steps, eager_rows = count_steps_and_rows(Drafter(30, remembers=True))
-    _, thrifty_rows = count_steps_and_rows(Drafter(0, remembers=True))
+    eager_steps, eager_rows = count_steps_and_rows(Drafter(30, learns=True))
+    _, thrifty_rows = count_steps_and_rows(Drafter(0, learns=True))
     assert eager_steps < 0.6 * plain_steps
     assert thrifty_rows < eager_rows

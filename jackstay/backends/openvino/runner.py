@@ -4,6 +4,7 @@ import math
 import mmap
 import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,8 @@ from jackstay.backends.openvino.stored_engine import ZERO_POINT, read_engine, re
 from jackstay.backends.openvino.weights import Floats
 from jackstay.config import CpuOptions
 from jackstay.engine.blocks import BlockTable
-from jackstay.engine.sampler import Mask
+from jackstay.engine.runner import Sample
+from jackstay.engine.sampler import Mask, SamplePoint
 from jackstay.engine.scheduler import Chunk, Sequence
 from jackstay.errors import SetupError
 
@@ -28,7 +30,9 @@ ACTIVATION_GROUP_SIZE = 64
 STEADY_ROWS = 6
 
 
-class Runner:
+class OpenVinoRunner:
+    max_step_tokens = 256
+
     def __init__(self, engine_dir: Path, options: CpuOptions) -> None:
         description, self._weights = read_engine(engine_dir)
         self.num_logits = len(self._weights["head"])
@@ -65,15 +69,22 @@ class Runner:
         self.time_step(2)
         release_pages(self._weights)  # The first step has copied them into OpenVINO's own layout.
 
+    def run(self, chunks: list[Chunk], points: list[SamplePoint]) -> list[Sample]:
+        logits = self.compute_logits(self.forward(chunks), [point.mask for point in points])
+        return [
+            partial(point.sampler.sample, row, point)
+            for row, point in zip(logits, points, strict=True)
+        ]
+
     def copy_block(self, source: int, target: int) -> None:
         self._cache[:, target] = self._cache[:, source]
 
     def count_min_rows(self, num_chunks: int) -> int:
-        """The fewest rows that a chunk takes.
+        """Never one: OpenVINO has a second attention kernel for lone tokens, which rounds
+        differently, and a reply must not depend on how it was batched.
 
-        Never one: attention has a second kernel for lone tokens, which rounds differently, and a
-        reply must not depend on how it was batched. A change in the row count costs a third of a
-        step, so where rows are cheap a lone sequence keeps room for its usual drafts.
+        A step takes a third longer when its row count differs from the last step's. With VNNI rows
+        are cheap, so a sequence that runs alone is padded to a count that fits most of its drafts.
         """
         return STEADY_ROWS if num_chunks == 1 and self._has_int8_dot_product else 2
 
@@ -117,15 +128,14 @@ class Runner:
         return time.perf_counter() - started
 
     def measure_step_overhead(self) -> float:
-        """The fixed cost of a step, in tokens that could be fed in the same time."""
         short, long = (min(self.time_step(size) for _ in range(3)) for size in (2, 18))
         return 16 * short / max(long - short, short / 2)
 
-    def warm_up(self, max_rows: int) -> Iterator[None]:
-        """Do the work that would else slow the first requests, a little per iteration."""
+    def warm_up(self) -> Iterator[None]:
+        max_rows = self.max_step_tokens + 32  # Drafts and padding come on top of the limit.
         for size in sorted({round_up_rows(rows) for rows in range(2, max_rows + 1)}):
             if self.time_step(size, size if size <= 64 else 1) > 0.3:
-                break  # Beside such steps, generating code does not count.
+                break  # Steps this slow take far longer than generating their code.
             yield
         # In a virtual machine, a page's first write can cost as much as computing its content.
         for pages in np.array_split(self._cache.reshape(-1).view(np.uint8)[:: mmap.PAGESIZE], 256):

@@ -95,9 +95,10 @@ def test_number_ranges_are_exact(compiler):
             compiled = compiler.compile(Guide.json_schema(schema))
         nearby = [n + Decimal(d) for n in (low, high) for d in ("0", "0.001", "-0.001", "1", "-1")]
         for number in [*nearby, *(make_number() for _ in range(10)), 0]:
-            for text in (f"{number:f}", str(int(number))):
+            scientific = [f"{number:e}"] if number and Decimal(number).adjusted() else []
+            for text in (f"{number:f}", str(int(number)), *scientific):
                 expected = is_valid(schema, text) and (
-                    schema["type"] == "number" or "." not in text
+                    schema["type"] == "number" or text.lstrip("-").isdigit()
                 )
                 assert bool(compiled and compiled.allows(text)) == expected, (schema, text)
 

@@ -1,6 +1,7 @@
 """The spellings of the numbers in a range."""
 
 import math
+import sys
 from collections.abc import Iterator
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
 from fractions import Fraction
@@ -13,11 +14,13 @@ from jackstay.guides.grammar.expr import (
     EMPTY,
     NOTHING,
     Expr,
+    Repeat,
     Rule,
     alt,
     chars,
     optional,
     repeat,
+    rewrite,
     seq,
     text,
 )
@@ -26,7 +29,10 @@ from jackstay.guides.schema.shape import Bound
 
 _MAX_DIGITS = 400
 _MAX_DECIMALS = 30
-_MAX_REMAINDER_STATES = 4096
+_MAX_RUN = 38
+"""With the digit before them, enough for every 128-bit integer."""
+_LEAST_DOUBLE, _MOST_DOUBLE = Decimal(repr(math.ulp(0))), Decimal(repr(sys.float_info.max))
+_EXACT = Context(prec=_MAX_DIGITS + _MAX_DECIMALS + 1)
 
 
 def _digit(low: int = 0, high: int = 9) -> Expr:
@@ -35,9 +41,9 @@ def _digit(low: int = 0, high: int = 9) -> Expr:
 
 _DIGITS = repeat(_digit())
 _ANY_DECIMALS = read_regex(r"(\.\d+)?").whole
-_ANY_MAGNITUDE = read_regex(r"(0|[1-9]\d*)(\.\d+)?([eE][+-]?[0-2]?\d?\d)?").whole
-_TINY = read_regex(r"[1-9](\.\d+)?[eE]-(0?[1-9]|[12]?[1-9]\d|[12]0\d)").whole
-_HUGE = read_regex(r"[1-9](\.\d+)?[eE]\+?(1[6-9]|[2-9]\d|[12]\d\d)").whole
+_ANY_MAGNITUDE = read_regex(r"(0|[1-9]\d*)(\.\d+)?([eE][+-]?\d\d?)?").whole
+_MANTISSA = read_regex(r"[1-9](\.\d+)?").whole
+_E = read_regex("[eE]").whole
 NOT_WHOLE = read_regex(r"-?\d{1,7}\.\d{0,7}[1-9]\d*").whole
 """Numbers that are not integers, also when read as floats."""
 
@@ -56,13 +62,21 @@ def spell_range(low: Bound | None, high: Bound | None, decimals: bool, exponents
     return alt(positive, seq(text("-"), negative))
 
 
+@lru_cache(maxsize=1024)
+def bound_digits(spellings: Expr, num_more: int = 0) -> Expr:
+    """End each endless run of digits, in which a model could loop. A range's own digits stay."""
+    if isinstance(spellings, Repeat) and spellings.high is None:
+        return repeat(spellings.item, spellings.low, max(spellings.low, _MAX_RUN + num_more))
+    return rewrite(spellings, lambda part: bound_digits(part, num_more))
+
+
 def _round(bound: Bound, rounding: str) -> Bound:
     """Move a bound inwards, so that what lies inside still does when it is read as a float."""
     if bound.is_open and 0 < abs(bound.value) < 2**53:
         towards = math.inf if rounding == ROUND_CEILING else -math.inf
         bound = Bound(Decimal(repr(math.nextafter(float(bound.value), towards))), is_open=False)
-    context = Context(prec=_MAX_DIGITS + _MAX_DECIMALS + 1, rounding=rounding)
-    return Bound(context.quantize(bound.value, Decimal(1).scaleb(-_MAX_DECIMALS)), bound.is_open)
+    value = bound.value.quantize(Decimal(1).scaleb(-_MAX_DECIMALS), rounding, _EXACT)
+    return Bound(value, bound.is_open)
 
 
 def _mirror(bound: Bound) -> Bound:
@@ -80,8 +94,13 @@ def _spell_magnitudes(
         least = math.floor(low.value) + 1 if low.is_open else math.ceil(low.value)
         most = high and (math.ceil(high.value) - 1 if high.is_open else math.floor(high.value))
         return _spell_integers(least, most)
+    scientific = _spell_scientific(low, high) if exponents else NOTHING
     if exponents and low == (0, False) and high is None:
-        return _ANY_MAGNITUDE
+        return alt(_ANY_MAGNITUDE, scientific)
+    return alt(_spell_positional(low, high), scientific)
+
+
+def _spell_positional(low: Bound, high: Bound | None) -> Expr:
     first, last = int(low.value), high and int(high.value)
     if first == last:
         return seq(text(str(first)), _spell_decimals(low, high))
@@ -89,9 +108,34 @@ def _spell_magnitudes(
         seq(text(str(first)), _spell_decimals(low, None)),
         seq(_spell_integers(first + 1, None if last is None else last - 1), _ANY_DECIMALS),
         seq(text(str(last)), _spell_decimals(None, high)) if high else NOTHING,
-        _TINY if exponents and low.value == 0 else NOTHING,
-        _HUGE if exponents and high is None and low.value < 10**16 else NOTHING,
     )
+
+
+def _spell_scientific(low: Bound, high: Bound | None) -> Expr:
+    """Spellings such as `2.5e-4`, as far as a double reaches."""
+    low = max(low, Bound(_LEAST_DOUBLE, is_open=False))
+    if high is None or high.value > _MOST_DOUBLE:
+        high = Bound(_MOST_DOUBLE, is_open=False)
+    if high.value < low.value:
+        return NOTHING
+    first, last = low.value.adjusted(), high.value.adjusted()
+    options = [seq(_MANTISSA, _spell_exponents(first + 1, last - 1))]
+    # With the first and the last exponent, only some mantissas are in the range.
+    for exponent in dict.fromkeys((first, last)):
+        least, most = (Bound(b.value.scaleb(-exponent, _EXACT), b.is_open) for b in (low, high))
+        mantissas = _spell_positional(
+            least if exponent == first else Bound(Decimal(1), is_open=False),
+            most if exponent == last else Bound(Decimal(10), is_open=True),
+        )
+        options.append(seq(mantissas, _spell_exponents(exponent, exponent)))
+    return alt(*options)
+
+
+def _spell_exponents(least: int, most: int) -> Expr:
+    zero = optional(text("0"))
+    negative = seq(text("-"), zero, _spell_integers(max(-most, 1), -least))
+    positive = seq(optional(text("+")), zero, _spell_integers(max(least, 1), most))
+    return seq(_E, alt(negative, positive))
 
 
 def _spell_integers(least: int, most: int | None) -> Expr:
@@ -156,7 +200,9 @@ class _Place(NamedTuple):
     """None before the point."""
 
 
-def spell_multiples(spellings: Automaton, divisors: list[Decimal]) -> list[Rule] | None:
+def spell_multiples(
+    spellings: Automaton, divisors: list[Decimal], max_states: int
+) -> list[Rule] | None:
     """Rules that keep track of the remainder, the start first. None if they are too many."""
     ratios = [Fraction(divisor) for divisor in divisors]
     step = Fraction(
@@ -186,4 +232,4 @@ def spell_multiples(spellings: Automaton, divisors: list[Decimal]) -> list[Rule]
         is_multiple = place.remainder * 10**num_missing % modulus == 0
         return is_multiple and spellings.accepts(place.spelling)
 
-    return build_rules(_Place(spellings.start), find_moves, accepts, _MAX_REMAINDER_STATES)
+    return build_rules(_Place(spellings.start), find_moves, accepts, max_states)

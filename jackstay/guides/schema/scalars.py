@@ -21,7 +21,7 @@ from jackstay.guides.grammar.expr import (
     token,
 )
 from jackstay.guides.schema.formats import KNOWN_FORMATS
-from jackstay.guides.schema.numbers import NOT_WHOLE, spell_multiples, spell_range
+from jackstay.guides.schema.numbers import NOT_WHOLE, bound_digits, spell_multiples, spell_range
 from jackstay.guides.schema.shape import NUMBERS, Bound, Scalar, Shape
 from jackstay.guides.schema.strings import FREE_CHAR, Language, escape, needs_escapes, read_language
 from jackstay.guides.translation import Keyword
@@ -30,6 +30,8 @@ _QUOTE = text('"')
 _WORDS = [Scalar.of(value) for value in (None, True, False)]
 
 _MAX_INTERSECTED_CHARS = 4096
+_MAX_REMAINDER_STATES = 4096
+_MAX_BOUNDED_REMAINDER_STATES = 1024
 
 # Where strings are written out state by state, each costs xgrammar a pass over the vocabulary.
 _MAX_COUNTED_CHARS = 256
@@ -105,17 +107,21 @@ class ScalarBuilder:
             )
         )
         if is_plain:
-            return token(spellings), True
-        automaton = Automaton([spellings] if "integer" in shape.types else [spellings, NOT_WHOLE])
+            return token(bound_digits(spellings)), True
+        filters = [] if "integer" in shape.types else [NOT_WHOLE]
+        divisors = [divisor for divisor, _ in shape.divisors]
+        bounded = bound_digits(spellings, max([0, *map(Decimal.adjusted, divisors)]))
+        machine = Automaton([bounded, *filters])
+        # Counting digits multiplies the states. For a larger divisor, being exact comes first.
         rules = None
-        if shape.divisors:
-            rules = spell_multiples(automaton, [divisor for divisor, _ in shape.divisors])
-        are_divisors_masked = rules is not None
-        if rules is None and "integer" in shape.types:
-            return token(spellings), False
-        rules = rules or build_rules(
-            automaton.start, automaton.find_moves, automaton.accepts, 10**6
-        )
+        if divisors:
+            rules = spell_multiples(
+                machine, divisors, _MAX_BOUNDED_REMAINDER_STATES
+            ) or spell_multiples(Automaton([spellings, *filters]), divisors, _MAX_REMAINDER_STATES)
+        are_divisors_masked = bool(rules)
+        if not rules and not filters:
+            return token(bounded), False
+        rules = rules or build_rules(machine.start, machine.find_moves, machine.accepts, 10**6)
         assert rules is not None
         self.rules += rules
         return rules[0], are_divisors_masked

@@ -3,11 +3,23 @@
 Their fields are also the tensors of Triton's models `ensemble` and `tensorrt_llm_bls`.
 """
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, cast, get_args
+from collections.abc import Container
+from dataclasses import asdict, dataclass, field, replace
+from itertools import chain
+from typing import (
+    TYPE_CHECKING,
+    Annotated,
+    Any,
+    Literal,
+    NamedTuple,
+    NotRequired,
+    Self,
+    cast,
+    get_args,
+)
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, create_model
-from pydantic_core import from_json
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, create_model
+from pydantic_core import from_json, to_json
 from typing_extensions import TypedDict
 
 MODEL_NAMES = ("ensemble", "tensorrt_llm_bls")
@@ -39,7 +51,8 @@ def _parse_if_text(value: Any) -> Any:
 
 
 _FLOAT, _INT = Tensor("FP32"), Tensor("INT32")
-_Bias = dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]]
+_Option = Annotated[str, Field(max_length=16384)]
+_Bias = dict[NonNegativeInt, Annotated[float, Field(ge=-100, le=100)]]
 
 
 class SamplingParams(TypedDict, total=False):
@@ -95,11 +108,13 @@ class Request(SamplingFields):
     text_input: Text = None
     messages: Text = None
     """Chat messages as a JSON array, in place of `text_input`."""
+    input_ids: Annotated[list[NonNegativeInt] | None, Tensor("INT32", (-1,))] = None
+    """A prompt of token ids, in place of `text_input`."""
     tools: Text = None
     """OpenAI-style tools as a JSON array, shown to the model beside `messages`."""
     reply_prefix: Text = None
     """With `messages`: how the assistant's turn begins. The reply, and its guide, go on from it."""
-    max_tokens: Int = Field(None, ge=1)
+    max_tokens: Int = Field(None, ge=0)
     stream: Flag = None
     timeout_s: Float = Field(None, gt=0)
 
@@ -119,6 +134,19 @@ class Request(SamplingFields):
     stop_words: Texts = None
     bad_words: Texts = None
     num_return_sequences: Int = Field(None, ge=1, le=128)
+    embedding_bias_words: Texts = None
+    embedding_bias_weights: Annotated[list[float] | None, Tensor("FP32", (-1,))] = None
+    beam_width: Int = Field(None, ge=1, le=16)
+    length_penalty: Float = Field(None, ge=-10, le=10)
+    """Beams are ranked by their log-probability over their length to this power."""
+
+    return_log_probs: Flag = None
+    top_logprobs: Int = Field(None, ge=0, le=20)
+    return_prompt_log_probs: Flag = None
+    score_options: Annotated[list[_Option] | None, Tensor("BYTES", (-1,))] = Field(
+        None, max_length=1024
+    )
+    """Generate nothing. Each of these texts is a sequence, with its `cum_log_probs`."""
 
     cache_salt: Text = None
     """A secret. Requests with the same one share the prefix cache to the token, and drafts."""
@@ -132,12 +160,18 @@ class Request(SamplingFields):
     return_num_output_tokens: Flag = None
 
     # NVIDIA's clients send these by habit. Each is taken at the value that does nothing.
-    beam_width: Annotated[Literal[1] | None, Tensor("INT32")] = None
-    length_penalty: Annotated[Literal[0, 1] | None, Tensor("FP32")] = None
-    return_log_probs: Off = None
     return_context_logits: Off = None
     return_generation_logits: Off = None
     return_perf_metrics: Off = None
+
+    @property
+    def searches_beams(self) -> bool:
+        return (self.beam_width or 1) > 1
+
+    @property
+    def num_sequences(self) -> int:
+        """How many the reply has."""
+        return len(self.score_options or ()) or self.num_return_sequences or self.beam_width or 1
 
     @property
     def sampling(self) -> SamplingParams:
@@ -147,13 +181,16 @@ class Request(SamplingFields):
         return cast(SamplingParams, is_on)
 
 
-class TokenLogprob(NamedTuple):
+class Logprob(TypedDict):
     """A token's log-probability after the guide's mask, and before any sampling setting."""
 
-    token_id: int
+    id: int
+    token: str
+    bytes: list[int]
+    """What the token adds to the text, which may be part of a character."""
     logprob: float
-    top: tuple[tuple[int, float], ...] = ()
-    """The likeliest tokens at its place with their log-probabilities, the best first."""
+    top: NotRequired[list["Logprob"]]
+    """The likeliest tokens at its place, the best first."""
 
 
 @dataclass(slots=True)
@@ -162,7 +199,7 @@ class Output:
 
     A response holds one of these or more, and each tensor has one element for each.
     Input and output tokens are totals so far; the other counts come with a sequence's last output.
-    A tensor that a response leaves out has its default.
+    A tensor that a response leaves out has its default. A list travels as a JSON array.
     """
 
     text_output: Annotated[str, Tensor("BYTES", (-1,))] = ""
@@ -175,12 +212,72 @@ class Output:
     num_cached_tokens: Number = 0
     num_forced_tokens: Number = 0
     num_attempts: Number = 1
+    logprobs: Annotated[list[Logprob], Tensor("BYTES", (-1,))] = field(default_factory=list)
+    """Those of the tokens of `text_output`."""
+    prompt_logprobs: Annotated[list[Logprob], Tensor("BYTES", (-1,))] = field(default_factory=list)
+    """Only the first sequence has them."""
+    cum_log_probs: Annotated[float, Tensor("FP32", (-1,))] = 0.0
+    """The log-probability of the reply so far, with that of its ending where the model chose to."""
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self.finish_reason) or any(getattr(self, name) for name in _GROWING)
+
+    def take_news(self) -> Self:
+        """A copy to send. This one goes on with empty texts and lists."""
+        news = replace(self)
+        for name in _GROWING:
+            setattr(self, name, getattr(self, name)[:0])
+        return news
+
+
+_DEFAULTS = asdict(Output())
+_LISTS = [name for name, default in _DEFAULTS.items() if default == []]
+_GROWING = ("text_output", "reasoning_output", *_LISTS)
+_ALWAYS_SENT = ("text_output", "finish_reason", "num_input_tokens", "num_output_tokens")
+
+
+def join_outputs(outputs: list[Output]) -> Output:
+    """One sequence's streamed outputs as one."""
+    if len(outputs) == 1:
+        return outputs[0]
+    whole = replace(outputs[-1])
+    for name in _GROWING:
+        parts = [getattr(output, name) for output in outputs]
+        setattr(whole, name, list(chain(*parts)) if name in _LISTS else "".join(parts))
+    return whole
+
+
+def to_columns(outputs: list[Output], wanted: Container[str] = ()) -> dict[str, list[Any]]:
+    """The elements of each tensor. Tensors are most of what a response costs, so one that holds
+    only defaults is left out unless it is `wanted`."""
+    columns = {}
+    for name, default in _DEFAULTS.items():
+        column = [getattr(output, name) for output in outputs]
+        if name in _ALWAYS_SENT or name in wanted or column.count(default) < len(column):
+            columns[name] = [to_json(v).decode() for v in column] if name in _LISTS else column
+    if "output_log_probs" in wanted:
+        rows = [[token["logprob"] for token in output.logprobs] for output in outputs]
+        width = max(map(len, rows))
+        columns["output_log_probs"] = [row + [0.0] * (width - len(row)) for row in rows]
+    return columns
+
+
+def from_columns(columns: dict[str, list[Any]]) -> list[Output]:
+    known = {
+        name: map(from_json, column) if name in _LISTS else column
+        for name, column in columns.items()
+        if name in _DEFAULTS
+    }
+    rows = zip(*known.values(), strict=True)
+    return [Output(**dict(zip(known, row, strict=True))) for row in rows]
 
 
 INPUTS: dict[str, Tensor] = {
-    name: next(note for note in field.metadata if isinstance(note, Tensor))
-    for name, field in Request.model_fields.items()
+    name: next(note for note in info.metadata if isinstance(note, Tensor))
+    for name, info in Request.model_fields.items()
 }
 OUTPUTS: dict[str, Tensor] = {
     name: hint.__metadata__[0] for name, hint in Output.__annotations__.items()
 }
+OUTPUTS["output_log_probs"] = Tensor("FP32", (-1, -1))  # NVIDIA's form of `logprobs`.

@@ -6,8 +6,7 @@ from typing import Generic, Self, TypeVar
 
 from jackstay.client import background
 from jackstay.client.outputs import OutputType
-from jackstay.client.transports.base import join_pieces
-from jackstay.types import FinishReason, Output
+from jackstay.types import FinishReason, Output, join_outputs
 
 T = TypeVar("T")
 
@@ -31,7 +30,7 @@ class Reply(Generic[T]):
 
     @classmethod
     def join(cls, pieces: list[Output], output: OutputType) -> Self:
-        whole = join_pieces(pieces)
+        whole = join_outputs(pieces)
         return cls(
             value=output.parse(whole.text_output),
             text=whole.text_output,

@@ -1,16 +1,30 @@
 """Tokens to text, released only once no later token can change it."""
 
 import codecs
-from bisect import bisect_right
-from collections.abc import Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from contextlib import aclosing
 from itertools import accumulate
+from typing import NamedTuple
 
+from jackstay.core.runtime import TokenLogprob, Update
 from jackstay.types import FinishReason
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
+MayStop = Callable[[int], Awaitable[bool]]
+"""Whether a stop word counts. It is told how many characters the word would cut off."""
 
-class Draft:
+
+class Piece(NamedTuple):
+    """Text that has become certain."""
+
+    text: str
+    logprobs: Sequence[TokenLogprob] = ()
+    end_logprob: float = 0.0
+
+
+class Detokenizer:
     """The text of one job. It holds back half a character, and what may begin a stop word."""
 
     def __init__(
@@ -19,6 +33,7 @@ class Draft:
         """`skip` is a character to drop if the text begins with it."""
         self.token_ids: list[int] = []
         self.finish_reason: FinishReason | None = None
+        self.num_forced_tokens = 0
         self.stop_words = stop_words
         self._token_bytes = token_bytes
         self._decoder = _Utf8Decoder("replace")
@@ -26,21 +41,45 @@ class Draft:
         self._held = ""
         self._num_searched = 0
         self._skip = skip
+        self._num_skipped = 0
+        self._logprobs: list[TokenLogprob] = []
+        self._num_released_logprobs = 0
 
     @property
     def text(self) -> str:
         return "".join(self._released) + self._held
 
+    async def read(
+        self, updates: AsyncGenerator[Update, None], may_stop: MayStop | None = None
+    ) -> AsyncGenerator[Piece, None]:
+        """A piece for each update, until the job or a stop word ends the text."""
+        async with aclosing(updates):
+            async for update in updates:
+                yield await self.take(update, may_stop)
+                if self.finish_reason:
+                    return
+
+    async def take(self, update: Update, may_stop: MayStop | None = None) -> Piece:
+        self._logprobs += update.logprobs
+        if self.stop_words:
+            await self._add_until_stop(update.token_ids, may_stop)
+        else:
+            self.add(update.token_ids)
+        end_logprob = 0.0 if self.finish_reason else update.end_logprob
+        self.finish_reason = self.finish_reason or update.finish_reason
+        self.num_forced_tokens = min(update.num_forced_tokens, len(self.token_ids))
+        return Piece(self.release(), self._release_logprobs(), end_logprob)
+
     def add(self, token_ids: list[int]) -> None:
         self.token_ids += token_ids
         self._held += self._decoder.decode(b"".join([self._token_bytes[i] for i in token_ids]))
         if self._skip and self._held:
-            self._held, self._skip = self._held.removeprefix(self._skip), ""
+            self._num_skipped = int(self._held.startswith(self._skip))
+            self._held, self._skip = self._held[self._num_skipped :], ""
 
     def token_ids_of_text(self) -> list[int]:
         """The tokens without those that hold any part of the stop word or of half a character."""
-        ends = accumulate(len(self._token_bytes[i]) for i in self.token_ids)
-        return self.token_ids[: bisect_right(list(ends), len(self.text.encode()))]
+        return self.token_ids[: bisect_right(self._find_token_ends(), self._count_bytes())]
 
     def find_stops(self) -> list[int]:
         """For each stop word completed since the last call, how many characters it would drop.
@@ -58,6 +97,8 @@ class Draft:
     def stop(self, num_dropped: int) -> None:
         self._held = self._held[:-num_dropped]
         self.finish_reason = "stop"
+        if self._logprobs:  # Keep those of the tokens that begin inside the text.
+            del self._logprobs[bisect_left([0, *self._find_token_ends()], self._count_bytes()) :]
 
     def release(self) -> str:
         """The text that has become certain since the last call."""
@@ -69,6 +110,28 @@ class Draft:
         self._released.append(text)
         return text
 
+    async def _add_until_stop(self, token_ids: list[int], may_stop: MayStop | None) -> None:
+        for token_id in token_ids:
+            self.add([token_id])
+            for num_dropped in self.find_stops():
+                if may_stop is None or await may_stop(num_dropped):
+                    self.stop(num_dropped)
+                    return
+
+    def _release_logprobs(self) -> list[TokenLogprob]:
+        """They wait while any text is held back, since a stop word may yet drop their tokens."""
+        if self._held:
+            return []
+        new = self._logprobs[self._num_released_logprobs :]
+        self._num_released_logprobs += len(new)
+        return new
+
+    def _find_token_ends(self) -> list[int]:
+        return list(accumulate(len(self._token_bytes[i]) for i in self.token_ids))
+
+    def _count_bytes(self) -> int:
+        return len(self.text.encode()) + self._num_skipped
+
     def _find_beginning(self, word: str) -> int:
         """Where the held text ends in an unfinished `word`, or else its length."""
         start = max(len(self._held) - len(word), -1)
@@ -76,26 +139,3 @@ class Draft:
             if word.startswith(self._held[start:]):
                 return start
         return len(self._held)
-
-
-class Opening:
-    """Drops a tag from the start of a text that arrives in pieces, and the blanks around it."""
-
-    def __init__(self, tag: str) -> None:
-        self.has_tag: bool | None = None
-        """None until there is enough text to tell."""
-        self._tag = tag
-        self._held = ""
-        self._is_past = False
-
-    def strip(self, text: str, is_last: bool) -> str:
-        if self.has_tag is None:
-            text = self._held = (self._held + text).lstrip()
-            if self._tag.startswith(text) and text != self._tag and not is_last:
-                return ""
-            self.has_tag = text.startswith(self._tag)
-            text = text.removeprefix(self._tag)
-        if not self._is_past:
-            text = text.lstrip()
-            self._is_past = bool(text)
-        return text

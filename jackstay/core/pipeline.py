@@ -1,23 +1,36 @@
-"""The request's path, with no Triton in it: admit, plan, generate, send."""
+"""A request's whole path: validate, compile, tokenize, generate, detokenize, check.
+
+All of it runs on one event loop and under one deadline, whatever the front end and the backend.
+"""
 
 import asyncio
 import time
-from collections.abc import Coroutine
+from collections.abc import Iterator
 
 from jackstay.config import Limits
+from jackstay.core.admission import hold_places
+from jackstay.core.attempt import Attempt, Emit
+from jackstay.core.beams import answer_with_beams
 from jackstay.core.guiding import Guiding
 from jackstay.core.metrics import Metrics
 from jackstay.core.outbox import Outbox, Send
+from jackstay.core.preparation import PreparedRequest, Preparer
 from jackstay.core.runtime import Runtime
-from jackstay.core.sequence import Sequence, Shared
-from jackstay.core.validation import Planner
-from jackstay.errors import DeadlineError, RequestError, ServerError, UnavailableError
+from jackstay.core.scoring import score_option, score_prompt
+from jackstay.core.sequence import Sequence, Services
+from jackstay.core.tasks import run_together
+from jackstay.core.thinking import think
+from jackstay.core.validation import validate
+from jackstay.errors import DeadlineError, ServerError, UnavailableError
 from jackstay.guides import Compiler
+from jackstay.guides.compiled import CompiledGuide
 from jackstay.models.tokenizer import Tokenizer
-from jackstay.types import Output, Request
+from jackstay.types import FinishReason, Output, Request
+
+_OPTIONS_AT_ONCE = 16
 
 
-class Service:
+class Pipeline:
     def __init__(self, tokenizer: Tokenizer, runtime: Runtime, limits: Limits) -> None:
         self.runtime = runtime
         self.metrics = Metrics()
@@ -29,25 +42,30 @@ class Service:
             as_text=runtime.takes_grammar_text,
         )
         self._guiding = Guiding(compiler, self.metrics)
-        self._planner = Planner(tokenizer, runtime, self._guiding, limits)
-        self._shared = Shared(tokenizer, runtime, self._guiding, self.metrics, limits)
+        self._preparer = Preparer(tokenizer, runtime, limits)
+        self._services = Services(tokenizer, runtime, self._guiding, self.metrics, limits)
 
     async def answer(self, request: Request, send: Send, tenant: str = "") -> None:
         """Send the reply, or raise `JackstayError`. Cancelling this frees the request's slots.
 
         `tenant` tells the holders of different API keys apart, who share nothing.
         """
-        num_sequences = request.num_return_sequences or 1
-        self._admit(num_sequences)
+        start_time = time.monotonic()
+        validate(request)
+        if failure := self.find_failure():
+            raise UnavailableError(str(failure))
+        num_places = 1 if request.score_options else request.beam_width or 1
+        num_places = max(num_places, request.num_return_sequences or 1)
         timeout_s = min(request.timeout_s or float("inf"), self._limits.request_timeout_s)
-        self.metrics.queue_depth += num_sequences
         try:
-            async with asyncio.timeout(timeout_s):
-                await self._answer(request, num_sequences, send)
+            with hold_places(num_places, self._limits.max_queue_size, self.metrics):
+                async with asyncio.timeout(timeout_s):
+                    is_guided = request.guided_decoding_guide_type
+                    guide = await self._guiding.compile(request) if is_guided else None
+                    prepared = await self._preparer.tokenize(request, guide, tenant)
+                    await self._reply(prepared, send, start_time)
         except TimeoutError:
             raise DeadlineError(f"The request passed its deadline of {timeout_s:g} s.") from None
-        finally:
-            self.metrics.queue_depth -= num_sequences
 
     def find_failure(self) -> ServerError | None:
         """Why the runtime is dead or stuck, if it is. Safe from any thread."""
@@ -62,37 +80,49 @@ class Service:
         self._guiding.close()
         self.runtime.close()
 
-    def _admit(self, num_sequences: int) -> None:
-        capacity = self._limits.max_queue_size
-        if num_sequences > capacity:
-            raise RequestError(f"`num_return_sequences` must be at most {capacity} here.")
-        if self.metrics.queue_depth + num_sequences > capacity:
-            raise UnavailableError(f"The queue is full ({capacity} sequences). Try again shortly.")
-        if failure := self.find_failure():
-            raise UnavailableError(str(failure))
-
-    async def _answer(self, request: Request, num_sequences: int, send: Send) -> None:
-        start_time = time.monotonic()
-        plan = await self._planner.plan(request)
-        echo = request.text_input if request.exclude_input_in_output is False else None
-        pieces = [
-            Output(text_output=echo or "", sequence_index=index, num_input_tokens=len(plan.prompt))
-            for index in range(num_sequences)
+    async def _reply(self, prepared: PreparedRequest, send: Send, start_time: float) -> None:
+        request = prepared.request
+        outputs = [
+            Output(prepared.echo, sequence_index=index, num_input_tokens=len(prepared.prompt))
+            for index in range(request.num_sequences)
         ]
-        outbox = Outbox(send, pieces, bool(request.stream), self.metrics)
-        runs = [Sequence(self._shared, plan, p, outbox.wake, start_time).run() for p in pieces]
-        try:
-            await (runs[0] if num_sequences == 1 else _run_together(runs))
+        # Beams are known only at the end, and NVIDIA's clients expect them in one response.
+        is_streamed = bool(request.stream) and not request.searches_beams
+        with Outbox(send, outputs, is_streamed, self.metrics) as outbox:
+            sequences = [
+                Sequence(self._services, prepared, output, outbox.notify, start_time)
+                for output in outputs
+            ]
+            if request.return_prompt_log_probs:
+                outputs[0].prompt_logprobs = await score_prompt(sequences[0])
+            if request.searches_beams:
+                await answer_with_beams(sequences)
+            elif request.score_options:
+                waiting, num_at_once = iter(sequences), min(len(sequences), _OPTIONS_AT_ONCE)
+                await run_together([_score_each(waiting) for _ in range(num_at_once)])
+            else:
+                await run_together([_write_sequence(sequence) for sequence in sequences])
             outbox.finish()
-        finally:
-            outbox.close()
 
 
-async def _run_together(runs: list[Coroutine[None, None, None]]) -> None:
-    """The first failure cancels the others, and is the request's."""
-    try:
-        async with asyncio.TaskGroup() as group:
-            for run in runs:
-                group.create_task(run)
-    except ExceptionGroup as failures:
-        raise failures.exceptions[0] from None
+async def _write_sequence(sequence: Sequence) -> None:
+    prepared = sequence.prepared
+    if prepared.thinking:
+        await think(sequence, prepared.thinking)
+    sequence.finish(await _write(sequence, prepared.guide, sequence.emit))
+
+
+async def _write(sequence: Sequence, guide: CompiledGuide | None, emit: Emit) -> FinishReason:
+    """Extend the sequence by free text, or by a text that satisfies `guide`."""
+    attempt = Attempt(sequence, guide, emit)
+    while True:
+        updates = attempt.generate()
+        await attempt.detokenize(updates)
+        if await attempt.check():
+            return attempt.accept()
+        attempt = attempt.retry()
+
+
+async def _score_each(waiting: Iterator[Sequence]) -> None:
+    for sequence in waiting:
+        await score_option(sequence)

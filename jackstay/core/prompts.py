@@ -6,9 +6,9 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
 from pydantic_core import from_json
 from typing_extensions import TypedDict
 
-from jackstay.core.thinking import CLOSING, OPENING_TAG
+from jackstay.core.thinking_plan import CLOSING, OPENING_TAG
+from jackstay.core.validation import explain
 from jackstay.errors import RequestError
-from jackstay.frontends.triton.inputs import explain
 from jackstay.models.tokenizer import Json, Tokenizer
 from jackstay.types import Request
 
@@ -46,7 +46,7 @@ _TOOLS = TypeAdapter(list[_Tool])
 
 def count_chars(request: Request) -> int:
     texts = (request.text_input, request.messages, request.tools, request.reply_prefix)
-    return sum(map(len, filter(None, texts)))
+    return sum(map(len, filter(None, texts))) + len(request.input_ids or ())
 
 
 class PromptEncoder:
@@ -62,14 +62,16 @@ class PromptEncoder:
         """Blocks for about a microsecond a character."""
         if (num_chars := count_chars(request) + len(instruction)) > self._max_chars:
             raise self._too_long(request, f"{num_chars} characters")
-        if request.messages is None:
+        if request.input_ids is not None:
+            prompt = request.input_ids
+        elif request.messages is None:
             prompt = self._tokenizer.encode(_join(instruction, request.text_input or ""))
         else:
             prompt = self._encode_chat(request, instruction, thinks)
         if len(prompt) > self._max_prompt_len:
             raise self._too_long(request, f"{len(prompt)} tokens")
         if not prompt:
-            raise RequestError("`text_input` is empty.")
+            raise RequestError(f"`{_name_prompt(request)}` is empty.")
         return prompt
 
     def _encode_chat(self, request: Request, instruction: str, thinks: bool) -> list[int]:
@@ -85,11 +87,16 @@ class PromptEncoder:
         return self._tokenizer.encode_chat(messages, tools, reply_prefix, may_think=thinks)
 
     def _too_long(self, request: Request, size: str) -> RequestError:
-        name = "text_input" if request.messages is None else "messages"
+        name = _name_prompt(request)
         return RequestError(
             f"The prompt in `{name}` has {size}, and this server takes {self._max_prompt_len} "
             "tokens at most."
         )
+
+
+def _name_prompt(request: Request) -> str:
+    names = ("text_input", "messages", "input_ids")
+    return next(name for name in names if getattr(request, name) is not None)
 
 
 def _ends_in_thinking(tokenizer: Tokenizer, may_think: bool) -> bool:

@@ -2,11 +2,11 @@
 
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from jackstay.guides.compiled import CompiledGuide
 from jackstay.guides.translation import GrammarEngine
-from jackstay.types import FinishReason, SamplingParams, TokenLogprob
+from jackstay.types import FinishReason, SamplingParams
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +41,15 @@ class Job:
     """None asks for no log-probabilities, and 0 for those of the chosen tokens alone."""
     score_from: int | None = None
     """Report `prompt_logprobs` for `prompt[score_from:]`, from 1 up. `max_tokens` may then be 0."""
+
+
+class TokenLogprob(NamedTuple):
+    """A token's log-probability after the guide's mask, and before any sampling setting."""
+
+    token_id: int
+    logprob: float
+    top: tuple[tuple[int, float], ...] = ()
+    """The likeliest tokens at its place with their log-probabilities, the best first."""
 
 
 @dataclass(slots=True)

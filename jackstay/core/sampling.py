@@ -3,33 +3,29 @@
 import hashlib
 import secrets
 
-from jackstay.errors import RequestError
 from jackstay.models.tokenizer import Tokenizer
 from jackstay.types import Request, SamplingParams
-
-MAX_WORDS = 256
-MAX_WORD_CHARS = 256
 
 _FIRST_RETRY_TEMPERATURE = 0.7
 _RETRY_TEMPERATURE_STEP = 0.2
 _MAX_RETRY_TEMPERATURE = 1.5
 
 
-def read_words(name: str, words: list[str] | None) -> tuple[str, ...]:
+def read_words(words: list[str] | None) -> tuple[str, ...]:
     """The stop words or bad words of a request. NVIDIA's clients send "" for none."""
-    if not words:
-        return ()
-    if len(words) > MAX_WORDS or max(map(len, words)) > MAX_WORD_CHARS:
-        raise RequestError(
-            f"`{name}` takes up to {MAX_WORDS} words of up to {MAX_WORD_CHARS} characters."
-        )
-    return tuple(dict.fromkeys(filter(None, words)))
+    return tuple(dict.fromkeys(filter(None, words or ())))
 
 
-def read_sampling(request: Request) -> SamplingParams:
+def read_sampling(request: Request, tokenizer: Tokenizer) -> SamplingParams:
     sampling = request.sampling
     if "temperature" in sampling:
         sampling.setdefault("seed", secrets.randbits(64))
+    if words := request.embedding_bias_words:
+        # NVIDIA's spelling of `logit_bias`: a word's weight goes to each of its tokens.
+        bias = sampling["logit_bias"] = dict(sampling.get("logit_bias", {}))
+        for word, weight in zip(words, request.embedding_bias_weights or (), strict=True):
+            for token_id in tokenizer.encode(word, add_special_tokens=False):
+                bias[token_id] = bias.get(token_id, 0) + weight
     return sampling
 
 

@@ -1,72 +1,53 @@
-"""Thinking first: free text up to a marker or a budget, then the answer as a second job."""
+"""Thinking first: free text up to a marker or a budget, which the answer then follows."""
 
-import re
-from dataclasses import dataclass
+from contextlib import aclosing
+from dataclasses import replace
 
-from jackstay.core.sampling import MAX_WORD_CHARS
-from jackstay.errors import RequestError
-from jackstay.models.tokenizer import Tokenizer
-from jackstay.types import Request
-
-OPENING_TAG = "<think>"
-END_TAG = "</think>"
-# Reasoning models are trained with a blank line between the thought and the answer.
-_GAP = "\n\n"
-CLOSING = END_TAG + _GAP
+from jackstay.core.detokenizer import Detokenizer
+from jackstay.core.sequence import Sequence
+from jackstay.core.thinking_plan import ThinkingPlan
 
 
-@dataclass(frozen=True, slots=True)
-class Thinking:
-    end: str
-    budget: int
-    end_token_ids: tuple[int, ...]
-    """The marker's own token if that is special, and so never shows in the text."""
-    closing: list[int]
-    """What stands between the thought and the answer."""
-    needs_tag: bool
-    """True where the model decides: it thinks only if its reply opens with the tag."""
-
-    @property
-    def opening_tag(self) -> str:
-        return (
-            self.end.replace("/", "", 1) if re.fullmatch(r"[<\[]/\w+.", self.end) else OPENING_TAG
-        )
-
-
-def asks_to_think(request: Request) -> bool:
-    return bool(
-        request.thinking_budget or (request.thinking_end and request.thinking_budget is None)
+async def think(sequence: Sequence, plan: ThinkingPlan) -> None:
+    job = sequence.make_job(stream=True)
+    job = replace(
+        job,
+        max_tokens=plan.budget,
+        end_token_ids=job.end_token_ids + plan.end_token_ids,
+        sampling=job.sampling | {"min_tokens": 0},
+        num_top_logprobs=None,
     )
+    thought = Detokenizer(sequence.services.tokenizer.token_bytes, [plan.end])
+    opening = _OpeningTag(plan.opening_tag)
+    async with aclosing(thought.read(sequence.generate(job))) as pieces:
+        async for piece in pieces:
+            text = opening.strip(piece.text, is_last=thought.finish_reason is not None)
+            if plan.needs_tag and opening.has_tag is False:
+                return  # The model went straight to its answer, which is now written afresh.
+            sequence.output.reasoning_output += text
+            sequence.notify()
+    sequence.keep(thought)
+    sequence.append(plan.closing)
 
 
-def may_think_unasked(request: Request) -> bool:
-    """Only a free turn of a chat is left to a reasoning model's own habit."""
-    is_bound = request.guided_decoding_guide_type or request.reply_prefix
-    return bool(request.messages and not is_bound and request.thinking_budget != 0)
+class _OpeningTag:
+    """Drops a tag from the start of a text that arrives in pieces, and the blanks around it."""
 
+    def __init__(self, tag: str) -> None:
+        self.has_tag: bool | None = None
+        """None until there is enough text to tell."""
+        self._tag = tag
+        self._held = ""
+        self._is_past = False
 
-def plan_thinking(
-    request: Request, tokenizer: Tokenizer, max_tokens: int, prompt_room: int, needs_tag: bool
-) -> Thinking:
-    """`prompt_room` is how many tokens the prompt may grow by and still be taken."""
-    end = request.thinking_end or END_TAG
-    if len(end) > MAX_WORD_CHARS:
-        raise RequestError(f"`thinking_end` takes up to {MAX_WORD_CHARS} characters.")
-    gap = "" if end[-1].isspace() else _GAP
-    closing = tokenizer.encode_continuation(end + gap + (request.reply_prefix or ""))
-    room = prompt_room - len(closing)
-    if not asks_to_think(request):
-        budget = max(min(max_tokens, room), 1)
-    else:
-        limit = min(max_tokens - 1, room)
-        half = max(min(max_tokens // 2, limit), 1)
-        budget = request.thinking_budget or half
-        if request.max_tokens is None and budget >= limit:
-            budget = half  # It is the context that is short, which the caller cannot know.
-        if budget > limit:
-            raise RequestError(
-                f"`thinking_budget` is {budget}, and at most {max(limit, 0)} leaves room for an "
-                "answer. `max_tokens` counts the thinking too."
-            )
-    special = tokenizer.special_token_ids.get(end)
-    return Thinking(end, budget, () if special is None else (special,), closing, needs_tag)
+    def strip(self, text: str, is_last: bool) -> str:
+        if self.has_tag is None:
+            text = self._held = (self._held + text).lstrip()
+            if self._tag.startswith(text) and text != self._tag and not is_last:
+                return ""
+            self.has_tag = text.startswith(self._tag)
+            text = text.removeprefix(self._tag)
+        if not self._is_past:
+            text = text.lstrip()
+            self._is_past = bool(text)
+        return text

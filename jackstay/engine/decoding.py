@@ -4,13 +4,13 @@ import time
 
 import numpy as np
 
-from jackstay.core.runtime import Job, Update
+from jackstay.core.runtime import Job, TokenLogprob, Update
 from jackstay.engine.sampler import Mask, Sampler
 from jackstay.engine.scheduler import Sequence
 from jackstay.engine.speculation import PromptLookup
 from jackstay.errors import RequestError
 from jackstay.guides.compiled import Matcher
-from jackstay.types import FinishReason, TokenLogprob
+from jackstay.types import FinishReason
 
 MAX_REPLAYED_TOKENS = 128
 

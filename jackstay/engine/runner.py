@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
+from jackstay.core.runtime import TokenLogprob
 from jackstay.engine.sampler import SamplePoint
 from jackstay.engine.scheduler import Chunk
-from jackstay.types import TokenLogprob
 
 Sample = Callable[[], TokenLogprob]
 """Gives the token at one sample point, or raises that job's `RequestError`. A runner may put off

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from jackstay.core.runtime import Job
+from jackstay.core.runtime import Job, TokenLogprob
 from jackstay.errors import RequestError
-from jackstay.types import TokenLogprob
 
 Mask = NDArray[np.bool_]
 Logits = NDArray[np.float32]

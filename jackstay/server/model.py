@@ -8,10 +8,10 @@ import triton_python_backend_utils as pb_utils
 
 from jackstay.backends import load_runtime
 from jackstay.config import Deployment
-from jackstay.core.metrics import Publisher
-from jackstay.core.pipeline import Service
+from jackstay.core.pipeline import Pipeline
 from jackstay.frontends.triton.dispatcher import Dispatcher
 from jackstay.frontends.triton.loop import LoopThread
+from jackstay.frontends.triton.publisher import Publisher
 from jackstay.frontends.triton.triton_call import TritonCall
 from jackstay.models.tokenizer import Tokenizer
 
@@ -29,8 +29,8 @@ class TritonPythonModel:
         tokenizer = Tokenizer(deployment.checkpoint_dir, deployment.trust_remote_code)
         # On a worker rank this call blocks until the server ends, so nothing starts before it.
         runtime = self.load_runtime(deployment, tokenizer)
-        self._service = Service(tokenizer, runtime, deployment.limits)
-        self._dispatcher = Dispatcher(self._service, Publisher(pb_utils, deployment.model))
+        self._pipeline = Pipeline(tokenizer, runtime, deployment.limits)
+        self._dispatcher = Dispatcher(self._pipeline, Publisher(pb_utils, deployment.model))
         # Else each full collection would pause all requests to walk the libraries' objects.
         gc.freeze()
         sys.setswitchinterval(_GIL_TURN_S)
@@ -42,9 +42,9 @@ class TritonPythonModel:
 
     def is_ready(self) -> bool:
         """Newer Tritons ask this for their readiness endpoints; 2.51 does not."""
-        return not (self._dispatcher.is_draining or self._service.find_failure())
+        return not (self._dispatcher.is_draining or self._pipeline.find_failure())
 
     def finalize(self) -> None:
         self._thread.run(self._dispatcher.close())
         self._thread.close()
-        self._service.close()
+        self._pipeline.close()

@@ -51,7 +51,7 @@ def scripted(qwen_tokenizer):
 
     yield make
     for one in made:
-        one.service.close()
+        one.pipeline.close()
 
 
 @pytest.fixture(params=[False, True], ids=["whole", "streamed"])

@@ -5,11 +5,12 @@ import json
 from dataclasses import dataclass
 
 from jackstay.config import Limits
-from jackstay.core.pipeline import Service
-from jackstay.core.runtime import Update
+from jackstay.core.pipeline import Pipeline
+from jackstay.core.runtime import TokenLogprob, Update
 from jackstay.frontends.triton.inputs import read_request
 from jackstay.types import INPUTS
 
+LOGPROB = -0.5
 NEVER = object()
 """A script whose job never answers."""
 
@@ -49,7 +50,9 @@ class ScriptedRuntime:
             ids = ids[: job.max_tokens]
             for start in range(0, len(ids), self.tokens_per_update):
                 await asyncio.sleep(self.pause_s)
-                yield Update(ids[start : start + self.tokens_per_update])
+                new = ids[start : start + self.tokens_per_update]
+                asks = job.num_top_logprobs is not None
+                yield Update(new, logprobs=[TokenLogprob(id_, LOGPROB) for id_ in new if asks])
             yield Update([], finish_reason)
         finally:
             self.num_running -= 1
@@ -86,20 +89,20 @@ class Reply:
 
 
 class Scripted:
-    """A `Service` over a `ScriptedRuntime`."""
+    """A `Pipeline` over a `ScriptedRuntime`."""
 
     def __init__(self, tokenizer, *scripts, limits=None, **pace):
         self.runtime = ScriptedRuntime(tokenizer, *scripts, **pace)
-        self.service = Service(tokenizer, self.runtime, limits or Limits())
+        self.pipeline = Pipeline(tokenizer, self.runtime, limits or Limits())
         self.jobs = self.runtime.jobs
-        self.metrics = self.service.metrics
+        self.metrics = self.pipeline.metrics
         self.reply = Reply([])
         """Of the latest request, even if that failed."""
 
     def ask(self, **inputs):
         return asyncio.run(self.answer(**inputs))
 
-    async def answer(self, **inputs):
+    async def answer(self, tenant="", **inputs):
         if "messages" not in inputs:
             inputs.setdefault("text_input", "Hello")
         for name in ("messages", "tools"):
@@ -116,10 +119,11 @@ class Scripted:
             reply.responses.append(pieces)
             flags.append(is_last)
 
-        await self.service.answer(read_request(tensors, ()), send)
+        request = read_request(tensors, ())
+        await self.pipeline.answer(request, send, tenant)
         assert flags == [False] * (len(flags) - 1) + [True]
         finished = [piece.sequence_index for piece in reply.pieces if piece.finish_reason]
-        assert sorted(finished) == list(range(inputs.get("num_return_sequences", 1)))
+        assert sorted(finished) == list(range(request.num_sequences))
         return reply
 
 

@@ -58,9 +58,9 @@ def test_retries_are_bounded_repeatable_and_name_the_keyword(scripted, stream):
         assert server.reply.responses == []
     first, second, third, *again = (job.sampling for job in server.jobs)
     assert again == [first, second, third]
-    assert first.temperature == 0 < second.temperature < third.temperature
-    assert (first.top_k, second.top_k) == (1, 0)
-    assert second.seed != third.seed
+    assert first.get("temperature", 0) == 0 < second["temperature"] < third["temperature"]
+    assert (first["top_k"], second["top_k"]) == (1, 0)
+    assert second["seed"] != third["seed"]
 
 
 def test_a_retry_that_runs_on_is_just_another_failed_try(scripted):

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from jackstay.core.detokenizer import Draft
+from jackstay.core.detokenizer import Detokenizer
 from tests.server.scripted import guided, spell, user
 
 BYTES = [bytes([byte]) for byte in range(256)]
@@ -22,32 +22,32 @@ def test_pieces_add_up_to_the_text_before_the_first_stop_word_however_tokens_are
     for _ in range(3000):
         text = "".join(rng.choices("ab é🙂", k=rng.randrange(20)))
         words = ["".join(rng.choices("ab é", k=rng.randint(1, 4))) for _ in range(rng.randrange(4))]
-        draft, pieces, rest = Draft(BYTES, words), [], list(text.encode())
-        while not draft.finish_reason:
+        written, pieces, rest = Detokenizer(BYTES, words), [], list(text.encode())
+        while not written.finish_reason:
             size = rng.randint(1, 6)
-            draft.add(rest[:size])
+            written.add(rest[:size])
             rest = rest[size:]
-            if stops := draft.find_stops():
-                draft.stop(stops[0])
+            if stops := written.find_stops():
+                written.stop(stops[0])
             elif not rest:
-                draft.finish_reason = "length"
-            pieces.append(draft.release())
-        assert "".join(pieces) == draft.text == cut_at_first_stop(text, words)
+                written.finish_reason = "length"
+            pieces.append(written.release())
+        assert "".join(pieces) == written.text == cut_at_first_stop(text, words)
 
 
 def test_only_what_may_begin_a_stop_word_is_held_back():
-    draft = Draft(BYTES, ["\nUser:"])
-    draft.add(list(b"Yes.\nUs"))
-    assert (draft.find_stops(), draft.release()) == ([], "Yes.")
-    draft.add(list(b"ually"))
-    assert (draft.find_stops(), draft.release()) == ([], "\nUsually")
+    written = Detokenizer(BYTES, ["\nUser:"])
+    written.add(list(b"Yes.\nUs"))
+    assert (written.find_stops(), written.release()) == ([], "Yes.")
+    written.add(list(b"ually"))
+    assert (written.find_stops(), written.release()) == ([], "\nUsually")
 
 
 def test_bytes_that_are_no_character_are_replaced_and_half_a_last_one_is_dropped():
-    draft = Draft(BYTES)
-    draft.add(list(b"a\xffb\xe5\xa4"))
-    draft.finish_reason = "length"
-    assert draft.release() == "a\ufffdb"
+    written = Detokenizer(BYTES)
+    written.add(list(b"a\xffb\xe5\xa4"))
+    written.finish_reason = "length"
+    assert written.release() == "a\ufffdb"
 
 
 def test_streamed_pieces_lose_no_space_and_split_no_character(scripted, any_tokenizer):

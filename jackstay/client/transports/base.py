@@ -4,7 +4,6 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from dataclasses import replace
 from typing import Self
 
 from jackstay.client.transports.endpoint import Endpoint
@@ -29,7 +28,7 @@ class Transport(ABC):
 
         Ends without a `JackstayError` only if every sequence got its finish reason.
         """
-        num_unfinished = request.num_return_sequences or 1
+        num_unfinished = request.num_sequences
         deadline = request.timeout_s and asyncio.get_running_loop().time() + request.timeout_s
         async with aclosing(self._exchange(request)) as responses:
             while True:
@@ -61,17 +60,6 @@ class Transport(ABC):
 
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
-
-
-def join_pieces(pieces: list[Output]) -> Output:
-    """One sequence's pieces as one."""
-    if len(pieces) == 1:
-        return pieces[0]
-    return replace(
-        pieces[-1],
-        text_output="".join(piece.text_output for piece in pieces),
-        reasoning_output="".join(piece.reasoning_output for piece in pieces),
-    )
 
 
 def key_refused(endpoint: Endpoint) -> AuthenticationError:

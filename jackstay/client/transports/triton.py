@@ -1,10 +1,11 @@
 """What Triton's two protocols have in common."""
 
+import json
 import re
 from typing import Any
 
 from jackstay import errors
-from jackstay.types import MODEL_NAMES, OUTPUTS, Output, Request
+from jackstay.types import MODEL_NAMES, Output, Request, from_columns
 
 DEFAULT_MODEL = MODEL_NAMES[1]
 """`ensemble` gives the same replies, by way of one more process."""
@@ -18,20 +19,16 @@ _PASSING_STATE = re.compile(
 
 def input_values(request: Request) -> dict[str, Any]:
     """The tensors to send. Triton refuses an empty one, which means the same as none."""
-    return {name: value for name, value in vars(request).items() if value not in (None, [])}
+    return {
+        name: json.dumps(value) if isinstance(value, dict) else value
+        for name, value in vars(request).items()
+        if value not in (None, [])
+    }
 
 
-def to_pieces(columns: dict[str, Any]) -> list[Output]:
-    """Turn output tensors, each a sequence with one element per piece, into pieces.
-
-    The empty piece with which a silent stream tests its connection is dropped.
-    """
-    names = [name for name in columns if name in OUTPUTS]
-    rows = zip(*(columns[name] for name in names), strict=True)
-    pieces = (Output(**dict(zip(names, row, strict=True))) for row in rows)
-    return [
-        each for each in pieces if each.finish_reason or each.text_output or each.reasoning_output
-    ]
+def to_outputs(columns: dict[str, Any]) -> list[Output]:
+    """The empty output with which a silent stream tests its connection is dropped."""
+    return [output for output in from_columns(columns) if output.has_news]
 
 
 def read_error(

@@ -13,7 +13,7 @@ from jackstay import errors
 from jackstay.client.access import GRPC_KEY_HEADER, bearer
 from jackstay.client.transports.base import PROBE_TIMEOUT_S, Transport, key_refused, unreachable
 from jackstay.client.transports.endpoint import Endpoint
-from jackstay.client.transports.triton import DEFAULT_MODEL, input_values, read_error, to_pieces
+from jackstay.client.transports.triton import DEFAULT_MODEL, input_values, read_error, to_outputs
 from jackstay.triton_wire import InferChannel, add_input, read_outputs
 from jackstay.types import INPUTS, Output, Request
 
@@ -41,7 +41,7 @@ class TritonGrpc(Transport):
                 async for response in responses:
                     if response.error_message:
                         raise read_error(response.error_message)
-                    if pieces := to_pieces(read_outputs(response.infer_response)):
+                    if pieces := to_outputs(read_outputs(response.infer_response)):
                         yield pieces
         except grpc.aio.AioRpcError as error:
             raise self._explain(error) from None

@@ -5,12 +5,12 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from urllib.parse import quote
 
-from jackstay.client.transports.base import Transport, join_pieces
+from jackstay.client.transports.base import Transport
 from jackstay.client.transports.endpoint import Endpoint
 from jackstay.client.transports.http import HttpSession
-from jackstay.client.transports.triton import DEFAULT_MODEL, input_values, to_pieces
+from jackstay.client.transports.triton import DEFAULT_MODEL, input_values, to_outputs
 from jackstay.errors import JackstayError
-from jackstay.types import Output, Request
+from jackstay.types import Output, Request, join_outputs
 
 
 class TritonHttp(Transport):
@@ -27,12 +27,12 @@ class TritonHttp(Transport):
             async for event in events:
                 # Triton writes a tensor of one element as a scalar.
                 columns = {k: v if isinstance(v, list) else [v] for k, v in event.items()}
-                pieces = to_pieces(columns)
+                pieces = to_outputs(columns)
                 if not request.stream:
                     for piece in pieces:
                         held[piece.sequence_index].append(piece)
                     pieces = [
-                        join_pieces(held[p.sequence_index]) for p in pieces if p.finish_reason
+                        join_outputs(held[p.sequence_index]) for p in pieces if p.finish_reason
                     ]
                 if pieces:
                     yield pieces

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import AliasChoices, Field, ValidationError
+from pydantic import AliasChoices, Field, ValidationError, model_validator
 
 from jackstay import types
 from jackstay.frontends.openai.fields import FieldError, Fields, Strings, as_json
@@ -24,7 +24,7 @@ class StreamOptions(Fields):
     include_usage: bool = False
 
 
-class Body(GuideFields):
+class Body(GuideFields, types.SamplingFields):
     """What both endpoints take. Ranges are checked by `types.Request`."""
 
     harmless = frozenset(
@@ -32,19 +32,15 @@ class Body(GuideFields):
             "cache_prompt",
             "metadata",
             "prediction",
-            "prompt_cache_key",
             "prompt_cache_options",
             "prompt_cache_retention",
-            "safety_identifier",
             "service_tier",
-            "user",
         }
     )
     only_as = {  # noqa: RUF012
         "best_of": 1,
         "echo": False,
         "include_stop_str_in_output": False,
-        "logit_bias": {},
         "logprobs": False,
         "max_tokens": -1,
         "modalities": ["text"],
@@ -64,24 +60,19 @@ class Body(GuideFields):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     n: int = Field(1, ge=1, le=MAX_CHOICES)
-    max_tokens: int | None = Field(None, validation_alias=AliasChoices("max_tokens", "n_predict"))
+    max_tokens: int | None = Field(
+        None, ge=1, validation_alias=AliasChoices("max_tokens", "n_predict")
+    )
     max_completion_tokens: int | None = Field(None, ge=1, lt=2**31)
-    min_tokens: int | None = None
     stop: Strings | None = None
     bad_words: Strings | None = None
     ignore_eos: bool = False
     timeout_s: float | None = None
 
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = Field(
-        None, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
-    )
+    cache_salt: str | None = None
+    prompt_cache_key: str | None = None
+    safety_identifier: str | None = None
+    user: str | None = None
 
     extra_properties: bool | None = None
     describe_guide: bool | None = None
@@ -92,6 +83,21 @@ class Body(GuideFields):
     thinking_budget: int | None = Field(
         None, validation_alias=AliasChoices("thinking_budget", "thinking_token_budget")
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _respell_sampling(cls, data: Any) -> Any:
+        """Where OpenAI, vLLM or llama.cpp spell a setting otherwise than `SamplingParams`."""
+        if not isinstance(data, dict):
+            return data
+        data = {key: v for key, v in data.items() if not (key in ("top_k", "seed") and v == -1)}
+        if "repeat_penalty" in data and data.get("repetition_penalty") is None:
+            data["repetition_penalty"] = data.pop("repeat_penalty")
+        if isinstance(seed := data.get("seed"), int) and -(2**63) <= seed < 0:
+            data["seed"] = seed % 2**64
+        if data.get("top_p") == 0:  # Here that means the best token alone, and to us "off".
+            data["top_k"] = 1
+        return data
 
     def _to_wire(self, **prompt: Any) -> types.Request:
         inputs = {name: getattr(self, name) for name in _SAME_ON_THE_WIRE & self.model_fields_set}
@@ -109,13 +115,8 @@ class Body(GuideFields):
             inputs["num_return_sequences"] = self.n
         if self.grammar_engine == "guidance":
             inputs["grammar_engine"] = "llguidance"
-        # To vLLM and llama.cpp, -1 means no top_k, and no seed. OpenAI's seeds are signed.
-        if self.top_k == -1:
-            del inputs["top_k"]
-        if self.seed is not None:
-            inputs["seed"] = None if self.seed == -1 else self.seed % 2**64
-        if self.top_p == 0:  # Triton would take it for no top_p.
-            inputs["top_k"] = 1
+        if any(names := [self.prompt_cache_key, self.safety_identifier, self.user]):
+            inputs["cache_key"] = as_json(names)
         try:
             return types.Request(**{**prompt, **inputs})
         except ValidationError as error:

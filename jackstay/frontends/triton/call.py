@@ -2,11 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections import OrderedDict
-from itertools import islice
+from functools import cached_property
+from itertools import chain, islice
 from typing import Any, TypeVar
 
 from jackstay.errors import JackstayError
-from jackstay.types import OUTPUTS, Output
+from jackstay.types import Output, to_columns
 
 Columns = dict[str, list[Any]]
 """The elements of each output tensor that is sent."""
@@ -19,9 +20,11 @@ _MAX_POLLS = 32
 # Triton has no code for 504, and calls its own timeouts unavailable too. Its generate endpoints
 # lose the code and answer 400 to any error of a model, so clients go by the message's tag.
 _ERROR_CODES = {400: "INVALID_ARG", 503: "UNAVAILABLE", 504: "UNAVAILABLE"}
-_OPTIONAL_OUTPUTS = {
-    name: getattr(Output(), name)
-    for name in ("reasoning_output", "num_cached_tokens", "num_forced_tokens", "num_attempts")
+# An input, and the outputs that its sender reads even where they hold only defaults.
+_EXPECTED_OUTPUTS = {
+    "num_return_sequences": ("sequence_index",),
+    "score_options": ("cum_log_probs",),
+    "return_log_probs": ("cum_log_probs", "output_log_probs"),
 }
 
 
@@ -30,15 +33,13 @@ class Call(ABC):
         self.tensors = tensors
         self.parameters = parameters
 
-    def send(self, pieces: list[Output], is_last: bool) -> None:
-        columns = {name: [getattr(piece, name) for piece in pieces] for name in OUTPUTS}
-        # Tensors are most of what a response costs.
-        for name, default in _OPTIONAL_OUTPUTS.items():
-            if columns[name].count(default) == len(pieces):
-                del columns[name]
-        if "num_return_sequences" not in self.tensors:
-            del columns["sequence_index"]
-        self.respond(columns, is_last)
+    def send(self, outputs: list[Output], is_last: bool) -> None:
+        self.respond(to_columns(outputs, self._expected_outputs), is_last)
+
+    @cached_property
+    def _expected_outputs(self) -> set[str]:
+        given = [name for name in _EXPECTED_OUTPUTS if any(chain(*self.tensors.get(name, ())))]
+        return {output for name in given for output in _EXPECTED_OUTPUTS[name]}
 
     def fail(self, error: JackstayError) -> None:
         # Triton passes the message on as a C string.

@@ -7,22 +7,22 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from pathlib import Path
 
-from jackstay.core.metrics import Publisher
-from jackstay.core.pipeline import Service
+from jackstay.core.pipeline import Pipeline
 from jackstay.errors import JackstayError, ServerError, UnavailableError
 from jackstay.frontends.triton import link
 from jackstay.frontends.triton.call import POLL_INTERVAL_S, Call, poll_cancelled
 from jackstay.frontends.triton.inputs import read_request
 from jackstay.frontends.triton.loop import log_fault
+from jackstay.frontends.triton.publisher import Publisher
 from jackstay.types import HEALTH_PROBE, Output
 
 
 class Dispatcher:
     """Lives on the event loop."""
 
-    def __init__(self, service: Service, publisher: Publisher) -> None:
+    def __init__(self, pipeline: Pipeline, publisher: Publisher) -> None:
         self.is_draining = False
-        self._service = service
+        self._pipeline = pipeline
         self._publisher = publisher
         self._running: OrderedDict[Call, asyncio.Task[None]] = OrderedDict()
         # The supervisor creates this file, as a Python model never sees SIGTERM.
@@ -54,8 +54,8 @@ class Dispatcher:
 
     async def _serve(self, call: Call) -> None:
         try:
-            await self._service.answer(read_request(call.tensors, call.parameters), call.send)
-            self._service.metrics.replies += 1
+            await self._pipeline.answer(read_request(call.tensors, call.parameters), call.send)
+            self._pipeline.metrics.replies += 1
         except JackstayError as error:
             self._fail(call, error)
         except Exception as error:
@@ -65,32 +65,32 @@ class Dispatcher:
             self._running.pop(call, None)
 
     def _answer_probe(self, call: Call) -> None:
-        if error := self._service.find_failure():
+        if error := self._pipeline.find_failure():
             call.fail(error)
         else:
-            runtime = self._service.runtime
+            runtime = self._pipeline.runtime
             limits = {"max_seq_len": runtime.max_seq_len, "max_prompt_len": runtime.max_prompt_len}
             call.send([Output(json.dumps(limits), finish_reason="stop")], is_last=True)
 
     def _fail(self, call: Call, error: JackstayError) -> None:
-        self._service.metrics.errors[error.code] += 1
+        self._pipeline.metrics.errors[error.code] += 1
         call.fail(error)
 
     def _cancel(self, call: Call) -> None:
         if task := self._running.pop(call, None):
             task.cancel()
-            self._service.metrics.cancellations += 1
+            self._pipeline.metrics.cancellations += 1
             call.confirm_cancelled()
 
     def _watch(self) -> None:
         asyncio.get_running_loop().call_later(POLL_INTERVAL_S, self._watch)
         if self._drain_file and Path(self._drain_file).exists():
             self.is_draining = True
-        if error := self._service.find_failure():
+        if error := self._pipeline.find_failure():
             while self._running:
                 call, task = self._running.popitem()
                 task.cancel()
                 self._fail(call, error)
         for call in poll_cancelled(self._running):
             self._cancel(call)
-        self._publisher.publish(self._service.metrics, self._service.runtime.read_stats())
+        self._publisher.publish(self._pipeline.metrics, self._pipeline.runtime.read_stats())

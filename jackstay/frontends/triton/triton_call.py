@@ -9,7 +9,7 @@ import triton_python_backend_utils as pb_utils
 from jackstay.frontends.triton.call import Call, Columns, Failure
 from jackstay.types import OUTPUTS
 
-_NUMPY_TYPES = {"BYTES": np.object_, "INT32": np.int32}
+_NUMPY_TYPES = {"BYTES": np.object_, "INT32": np.int32, "FP32": np.float32}
 
 
 class TritonCall(Call):
@@ -52,4 +52,4 @@ def _make_tensor(name: str, column: list[Any]) -> "pb_utils.Tensor":
     """Shaped as NVIDIA's clients read them: `text_output[0]`, but `sequence_index[0][0]`."""
     datatype, dims = OUTPUTS[name]
     array = np.array(column, _NUMPY_TYPES[datatype])
-    return pb_utils.Tensor(name, array if dims == (-1,) else array[:, None])
+    return pb_utils.Tensor(name, array[:, None] if dims == (1,) else array)

@@ -1,0 +1,129 @@
+"""One try at a stretch of text: generate it, detokenize it and, under a guide, check it."""
+
+import re
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+
+from jackstay.core.detokenizer import Detokenizer, Piece
+from jackstay.core.runtime import Update
+from jackstay.core.sequence import Sequence
+from jackstay.errors import CheckFailedError, TruncatedError
+from jackstay.guides.compiled import CompiledGuide
+from jackstay.types import FinishReason
+
+Emit = Callable[[Piece], None]
+"""Takes text that will not be taken back."""
+
+
+class Attempt:
+    def __init__(
+        self,
+        sequence: Sequence,
+        guide: CompiledGuide | None,
+        emit: Emit,
+        num_retries: int = 0,
+        fault: str = "",
+    ) -> None:
+        """`fault` is why the latest text that was finished failed the final check."""
+        self._sequence = sequence
+        self._services = sequence.services
+        self._guide = guide
+        self._emit = emit
+        self._num_retries = num_retries
+        self._fault = fault
+        prepared = sequence.prepared
+        # Text that may yet fail the final check is held back, so that it can be tried again.
+        self._is_held = guide is not None and (not guide.is_exact or bool(prepared.bad_words))
+        self._held: list[Piece] = []
+        stream = prepared.stop_words or (prepared.request.stream and not self._is_held)
+        self._job = sequence.make_job(guide, bool(stream), num_retries)
+        self._written = Detokenizer(
+            self._services.tokenizer.token_bytes, prepared.stop_words, self._find_skipped()
+        )
+
+    def generate(self) -> AsyncGenerator[Update, None]:
+        return self._sequence.generate(self._job) if self._job.max_tokens else _cut_at_once()
+
+    async def detokenize(self, updates: AsyncGenerator[Update, None]) -> None:
+        take = self._held.append if self._is_held else self._emit
+        async with aclosing(self._written.read(updates, self._may_stop)) as pieces:
+            async for piece in pieces:
+                take(piece)
+
+    async def check(self) -> bool:
+        """The final check. False means that the text is no success, and is worth a retry."""
+        if self._guide is None:
+            return True
+        written, prepared = self._written, self._sequence.prepared
+        if written.finish_reason == "length" and await self._lacks_only_end_token(self._guide):
+            written.finish_reason = "stop"
+        if written.finish_reason == "stop":
+            self._fault = await self._find_fault(self._guide, written.text)
+            self._services.metrics.failed_checks += bool(self._fault)
+            return not self._fault
+        if self._num_retries:
+            # A retry samples at a high temperature, so its running long is not the caller's fault.
+            return False
+        if not prepared.request.allow_truncation:
+            raise TruncatedError(
+                f"The reply reached `max_tokens` ({prepared.max_tokens}) before its guide was "
+                "finished. Raise `max_tokens`, or bound the guide's lengths."
+            )
+        return True
+
+    def retry(self) -> "Attempt":
+        """The next attempt. Raises `CheckFailedError` if there is none."""
+        num_made = self._num_retries + 1
+        if not self._is_held or num_made >= self._services.limits.max_attempts:
+            raise CheckFailedError(f"{self._fault} (attempts: {num_made})")
+        self._services.metrics.retries += 1
+        self._sequence.output.num_attempts += 1
+        return Attempt(self._sequence, self._guide, self._emit, num_made, self._fault)
+
+    def accept(self) -> FinishReason:
+        for piece in self._held:
+            self._emit(piece)
+        self._sequence.keep(self._written)
+        assert self._written.finish_reason, "the runtime ended a job without a finish reason"
+        return self._written.finish_reason
+
+    def _find_skipped(self) -> str:
+        """SentencePiece begins a turn with a space that is no part of what the model says."""
+        request = self._sequence.prepared.request
+        begins_turn = request.messages is not None and not request.reply_prefix
+        has_space = begins_turn and self._services.tokenizer.adds_leading_space
+        return " " if has_space and self._guide is None else ""
+
+    async def _may_stop(self, num_dropped: int) -> bool:
+        """A stop word counts only after `min_tokens`, and if the text before it fits the guide."""
+        written = self._written
+        if len(written.token_ids) <= self._job.sampling.get("min_tokens", 0):
+            return False
+        return not (
+            self._guide and await self._find_fault(self._guide, written.text[:-num_dropped])
+        )
+
+    async def _lacks_only_end_token(self, guide: CompiledGuide) -> bool:
+        """A runtime that keeps its matchers to itself cannot tell that the grammar is finished."""
+        return (
+            self._services.runtime.takes_grammar_text
+            and not await self._find_fault(guide, self._written.text)
+            and await self._services.guiding.is_finished(guide, self._written.token_ids)
+        )
+
+    async def _find_fault(self, guide: CompiledGuide, text: str) -> str:
+        """Why a guided text cannot be a success, or "" if it can."""
+        try:
+            await self._services.guiding.check(guide, text)
+        except CheckFailedError as error:
+            return str(error)
+        # A guide can force a banned word, or lead the model to spell it with other tokens.
+        for word in self._sequence.prepared.bad_words:
+            if re.search(rf"(?<!\w){re.escape(word.strip() or word)}(?!\w)", text):
+                return f"The guide led to {word!r}, which is one of `bad_words`."
+        return ""
+
+
+async def _cut_at_once() -> AsyncGenerator[Update, None]:
+    """In place of a job for which no token is left."""
+    yield Update(finish_reason="length")

@@ -1,0 +1,77 @@
+"""Beam search on any runtime that gives top log-probabilities, by transformers' default rules.
+
+Each step asks for one token of every beam. The prefix cache holds the rest.
+"""
+
+from contextlib import aclosing
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from jackstay.core.detokenizer import Detokenizer
+from jackstay.core.runtime import TokenLogprob, Update
+from jackstay.core.sequence import Sequence
+from jackstay.core.tasks import run_together
+
+DEFAULT_LENGTH_PENALTY = 1.0
+
+
+class Beam(NamedTuple):
+    tokens: tuple[TokenLogprob, ...] = ()
+    """With the end token, if the beam has reached one."""
+    logprob: float = 0.0
+
+
+async def answer_with_beams(sequences: list[Sequence]) -> None:
+    """Give each sequence one beam, the best first."""
+    for sequence, beam in zip(sequences, await _search(sequences[0]), strict=True):
+        update = Update(logprobs=list(beam.tokens), finish_reason="length")
+        if beam.tokens[-1].token_id in sequence.prepared.end_token_ids:
+            update.finish_reason, update.end_logprob = "stop", update.logprobs.pop().logprob
+        update.token_ids = [token.token_id for token in update.logprobs]
+        written = Detokenizer(sequence.services.tokenizer.token_bytes)
+        sequence.emit(await written.take(update))
+        sequence.keep(written)
+        sequence.finish(update.finish_reason or "length")
+
+
+async def _search(sequence: Sequence) -> list[Beam]:
+    request, ends = sequence.prepared.request, sequence.prepared.end_token_ids
+    width = request.beam_width or 1
+    penalty = DEFAULT_LENGTH_PENALTY if request.length_penalty is None else request.length_penalty
+    score = partial(_score, length_penalty=penalty)
+    # Enough that `width` of them go on, even if every end token is among the best.
+    num_candidates = max(2, 1 + len(ends)) * width
+    room = sequence.services.runtime.max_prompt_len - len(sequence.tokens) + 1
+    running: list[Beam] = [Beam()]
+    finished: list[Beam] = []
+    for _ in range(min(sequence.num_tokens_left, room)):
+        grown = await run_together([_grow(sequence, beam, num_candidates) for beam in running])
+        ranked = sorted((beam for some in grown for beam in some), key=lambda beam: -beam.logprob)
+        finished += [beam for beam in ranked[:width] if beam.tokens[-1].token_id in ends]
+        finished = sorted(finished, key=score, reverse=True)[:width]
+        running = [beam for beam in ranked if beam.tokens[-1].token_id not in ends][:width]
+        if len(finished) == width and score(running[0]) <= score(finished[-1]):
+            break
+    return sorted(finished + running, key=score, reverse=True)[: request.num_sequences]
+
+
+async def _grow(sequence: Sequence, beam: Beam, num_candidates: int) -> list[Beam]:
+    job = replace(
+        sequence.make_job(),
+        prompt=sequence.tokens + [token.token_id for token in beam.tokens],
+        max_tokens=1,
+        end_token_ids=(),
+        sampling={},
+        num_top_logprobs=num_candidates,
+    )
+    async with aclosing(sequence.generate(job)) as updates:
+        (chosen,) = [token async for update in updates for token in update.logprobs]
+    return [
+        Beam((*beam.tokens, TokenLogprob(token_id, logprob)), beam.logprob + logprob)
+        for token_id, logprob in chosen.top
+    ]
+
+
+def _score(beam: Beam, length_penalty: float) -> float:
+    return beam.logprob / len(beam.tokens) ** length_penalty

@@ -1,0 +1,181 @@
+"""The tokenize step: a request in a runtime's terms. Whatever does not fit the model is refused."""
+
+import asyncio
+import hashlib
+import itertools
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from jackstay.config import Limits
+from jackstay.core.prompts import PromptEncoder, count_chars
+from jackstay.core.runtime import CacheScope, Runtime
+from jackstay.core.sampling import encode_bad_words, read_sampling, read_words
+from jackstay.core.thinking_plan import OPENING_TAG, ThinkingPlan, plan_thinking, will_think
+from jackstay.errors import RequestError
+from jackstay.guides.compiled import CompiledGuide
+from jackstay.models.tokenizer import Tokenizer
+from jackstay.types import Request, SamplingParams
+
+# Up to here, tokenizing on the loop delays other requests by less than one model step.
+_MAX_INLINE_CHARS = 8192
+_NO_END_TOKEN = -1
+
+
+@dataclass(frozen=True, slots=True)
+class PreparedRequest:
+    request: Request
+    request_id: int
+    cache: CacheScope
+    prompt: list[int]
+    echo: str
+    """The prompt as text, if the reply is to begin with it."""
+    max_tokens: int
+    """For all that a sequence generates, with its thinking and its tool calls."""
+    end_token_ids: tuple[int, ...]
+    sampling: SamplingParams
+    stop_words: tuple[str, ...]
+    bad_words: tuple[str, ...]
+    bad_word_ids: tuple[tuple[int, ...], ...]
+    guide: CompiledGuide | None
+    thinking: ThinkingPlan | None
+    options: list[list[int]]
+    """The tokens of each of `score_options`."""
+
+
+class Preparer:
+    def __init__(self, tokenizer: Tokenizer, runtime: Runtime, limits: Limits) -> None:
+        self._tokenizer = tokenizer
+        self._runtime = runtime
+        self._limits = limits
+        self._request_ids = itertools.count(1)
+        self._special_ids = frozenset(tokenizer.special_token_ids.values())
+        self._max_prompt_len = min(runtime.max_prompt_len, runtime.max_seq_len - 1)
+        self._prompts = PromptEncoder(tokenizer, self._max_prompt_len)
+        self._is_reasoning_model = (
+            self._prompts.template_opens_thinking or OPENING_TAG.encode() in tokenizer.token_bytes
+        )
+
+    async def tokenize(
+        self, request: Request, guide: CompiledGuide | None, tenant: str
+    ) -> PreparedRequest:
+        words = (request.bad_words, request.embedding_bias_words, request.score_options)
+        num_chars = count_chars(request) + sum(len(w) for some in words for w in some or ())
+        if request.describe_guide:
+            num_chars += len(request.guided_decoding_guide or "")
+        if num_chars <= _MAX_INLINE_CHARS:
+            return self._prepare(request, guide, tenant)
+        return await asyncio.to_thread(self._prepare, request, guide, tenant)
+
+    def _prepare(
+        self, request: Request, guide: CompiledGuide | None, tenant: str
+    ) -> PreparedRequest:
+        stop_words, bad_words = read_words(request.stop_words), read_words(request.bad_words)
+        end_token_ids = self._read_end_tokens(request.end_id, guide, stop_words)
+        sampling = self._read_sampling(request, guide)
+        bad_word_ids = encode_bad_words(bad_words, self._tokenizer)
+
+        thinks = will_think(request, self._is_reasoning_model)
+        instruction = guide.guide.describe() if guide and request.describe_guide else ""
+        prompt = self._prompts.encode(request, instruction, thinks)
+        max_tokens = self._read_max_tokens(request, len(prompt))
+        room = self._max_prompt_len - len(prompt)
+        thinking = None
+        if thinks:
+            is_open = self._prompts.template_opens_thinking
+            thinking = plan_thinking(request, self._tokenizer, max_tokens, room, is_open)
+            self._check_known(thinking.closing)
+        options = [self._encode_option(request, text, room) for text in request.score_options or ()]
+        self._check_known(prompt, *bad_word_ids, *options)
+        return PreparedRequest(
+            request=request,
+            request_id=next(self._request_ids),
+            cache=self._read_cache_scope(request, tenant, prompt),
+            prompt=prompt,
+            echo=self._read_echo(request),
+            max_tokens=max_tokens,
+            end_token_ids=end_token_ids,
+            sampling=sampling,
+            stop_words=stop_words,
+            bad_words=bad_words,
+            bad_word_ids=bad_word_ids,
+            guide=guide,
+            thinking=thinking,
+            options=options,
+        )
+
+    def _check_known(self, *texts: Sequence[int]) -> None:
+        """Tokens are often added to a tokenizer alone. One would fail a runtime's whole batch."""
+        if (last := max(map(max, texts))) >= self._runtime.num_logits:
+            name = self._tokenizer.hf.convert_ids_to_tokens(last) or last
+            raise RequestError(f"The request holds the token {name!r}, which the model lacks.")
+
+    def _read_echo(self, request: Request) -> str:
+        if request.exclude_input_in_output is not False:
+            return ""
+        return request.text_input or self._tokenizer.hf.decode(request.input_ids)
+
+    def _read_cache_scope(self, request: Request, tenant: str, prompt: list[int]) -> CacheScope:
+        names = (tenant, request.cache_salt or "", request.cache_key or "")
+        partition = hashlib.blake2b(ascii(names).encode(), digest_size=16).digest()
+        # Only a template makes special tokens, so no text in a message can pass for its end.
+        ends = tuple(at for at, id_ in enumerate(prompt, 1) if id_ in self._special_ids)
+        owner = partition if request.cache_salt else secrets.token_bytes(16)
+        return CacheScope(partition, owner, ends)
+
+    def _read_sampling(self, request: Request, guide: CompiledGuide | None) -> SamplingParams:
+        sampling = read_sampling(request, self._tokenizer)
+        if (last := max(sampling.get("logit_bias", ()), default=0)) >= self._runtime.num_logits:
+            raise RequestError(f"`logit_bias` names the token {last}, which the model lacks.")
+        # NVIDIA's default of 1 asks nothing of a guide that has no empty text.
+        min_tokens = sampling.pop("min_tokens", 0) if guide else 0
+        if guide and min_tokens and (min_tokens > 1 or guide.guide.matches("")):
+            raise RequestError("`min_tokens` cannot go with a guide, which ends the reply itself.")
+        return sampling
+
+    def _read_end_tokens(
+        self, end_id: int | None, guide: CompiledGuide | None, stop_words: tuple[str, ...]
+    ) -> tuple[int, ...]:
+        ends = self._tokenizer.end_token_ids
+        if end_id is not None and end_id not in ends:
+            if guide:
+                raise RequestError(
+                    f"`end_id` is {end_id}, but a guided reply ends with one of the model's end "
+                    f"tokens, {list(ends)}. Leave `end_id` out."
+                )
+            if not _NO_END_TOKEN <= end_id < self._runtime.num_logits:
+                raise RequestError(
+                    f"`end_id` must be a token id below {self._runtime.num_logits}, or -1 for none."
+                )
+            ends = () if end_id == _NO_END_TOKEN else (end_id,)
+        if guide:
+            return ends
+        # A special token never shows in the text, so as a stop word it would never match.
+        specials = self._tokenizer.special_token_ids
+        named = (specials[word] for word in stop_words if word in specials)
+        known = (id_ for id_ in named if id_ < self._runtime.num_logits)
+        return tuple(dict.fromkeys([*ends, *known]))
+
+    def _read_max_tokens(self, request: Request, num_prompt_tokens: int) -> int:
+        room = self._runtime.max_seq_len - num_prompt_tokens
+        min_tokens = request.sampling.get("min_tokens", 0)
+        default = max(self._limits.default_max_tokens, min_tokens) + (request.thinking_budget or 0)
+        max_tokens = min(room, default) if request.max_tokens is None else request.max_tokens
+        if max_tokens > room:
+            raise RequestError(
+                f"`max_tokens` is {max_tokens}, but a prompt of {num_prompt_tokens} tokens leaves "
+                f"{room} of the context's {self._runtime.max_seq_len}."
+            )
+        if min_tokens > max_tokens:
+            raise RequestError(f"`min_tokens` is {min_tokens}, above `max_tokens` ({max_tokens}).")
+        return max_tokens
+
+    def _encode_option(self, request: Request, text: str, room: int) -> list[int]:
+        """In a chat the turn must end there, or "card" would count "card lost" too."""
+        ending = self._tokenizer.end_token_ids[:1] if request.messages is not None else ()
+        tokens = [*self._tokenizer.encode_continuation(text), *ending]
+        if not text or len(tokens) > room:
+            raise RequestError(
+                f"Each of `score_options` must have from 1 to {room} tokens beside this prompt."
+            )
+        return tokens

@@ -1,0 +1,32 @@
+"""How likely the model finds text that it is given: a prompt, or each option after a prompt."""
+
+from contextlib import aclosing
+from dataclasses import replace
+
+from jackstay.core.detokenizer import Piece
+from jackstay.core.logprobs import spell_logprobs, spell_token
+from jackstay.core.runtime import TokenLogprob
+from jackstay.core.sequence import Sequence
+from jackstay.types import Logprob
+
+
+async def score_prompt(sequence: Sequence) -> list[Logprob]:
+    """Nothing comes before the first token, so it counts as certain."""
+    prompt, tokenizer = sequence.prepared.prompt, sequence.services.tokenizer
+    scored = await _score(sequence, prompt, 1) if len(prompt) > 1 else []
+    return [spell_token(prompt[0], 0.0, tokenizer), *spell_logprobs(scored, tokenizer)]
+
+
+async def score_option(sequence: Sequence) -> None:
+    """Answer with the option that has this sequence's index. The prefix cache holds the prompt."""
+    prepared, index = sequence.prepared, sequence.output.sequence_index
+    scored = await _score(sequence, prepared.prompt + prepared.options[index], len(prepared.prompt))
+    sequence.emit(Piece((prepared.request.score_options or [])[index], scored))
+    sequence.output.cum_log_probs = sum(token.logprob for token in scored)
+    sequence.finish("stop")
+
+
+async def _score(sequence: Sequence, tokens: list[int], start: int) -> list[TokenLogprob]:
+    job = replace(sequence.make_job(), prompt=tokens, max_tokens=0, score_from=start, sampling={})
+    async with aclosing(sequence.generate(job)) as updates:
+        return [token async for update in updates for token in update.prompt_logprobs]

@@ -11,7 +11,7 @@ import cyclopts
 import psutil
 
 from jackstay import AsyncClient, Guide
-from jackstay.backends.prepare import ModelSettings
+from jackstay.config import ModelSettings
 from jackstay.launch.options import ServerOptions
 from jackstay.launch.serve import serving
 

@@ -21,10 +21,9 @@ from typing import Any
 import cyclopts
 
 from benchmarks.server_load import LocalServer, read_metrics, read_text, serve_model
-from jackstay.backends.prepare import ModelSettings
 from jackstay.client.concurrency import for_each
 from jackstay.client.transports import Transport, open_transport
-from jackstay.config import CpuOptions
+from jackstay.config import CpuOptions, ModelSettings
 from jackstay.errors import CheckFailedError, JackstayError, RequestError, TruncatedError
 from jackstay.types import MODEL_NAMES, Request
 

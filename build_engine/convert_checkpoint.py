@@ -15,8 +15,8 @@ from typing import get_args
 if not find_spec("jackstay"):
     run_path(f"{Path(__file__).resolve().parents[1]}/scripts/setup_venv.py")["enter_venv"]()
 
-from jackstay.backends.choice import require_tensorrt_llm
 from jackstay.backends.trtllm.convert import Conversion, convert_checkpoint
+from jackstay.backends.trtllm.engine_build import require_engine_builder
 from jackstay.config import Dtype
 from jackstay.errors import JackstayError
 from jackstay.models.sources import fetch_checkpoint, fetch_weights
@@ -84,7 +84,7 @@ def main() -> None:
         os.environ["TLLM_LOG_LEVEL"] = args.log_level
     try:
         checkpoint = fetch_checkpoint(args.model_dir, False, None, args.trust_remote_code)
-        require_tensorrt_llm("cpp", checkpoint)
+        require_engine_builder(checkpoint)
         fetch_weights(checkpoint)
         convert_checkpoint(checkpoint, args.output_dir, conversion)
     except (JackstayError, OSError) as error:

@@ -11,7 +11,7 @@ from jackstay.errors import SetupError, first_fault
 SETTINGS_FILE = Path("tensorrt_llm_bls", "1", "jackstay.json")
 TOKENIZER_INFO_FILE = Path("tensorrt_llm", "1", "xgrammar_tokenizer_info.json")
 
-Backend = Literal["cpp", "python", "pytorch", "cpu"]
+BackendName = Literal["cpp", "python", "pytorch", "cpu"]
 Dtype = Literal["auto", "float16", "bfloat16", "float32"]
 Quantization = Literal["none", "int8", "int4", "fp8", "awq"]
 
@@ -22,7 +22,7 @@ DEFAULT_BATCH_SIZE = 64
 class BuildOptions(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    backend: Backend | None = None
+    backend: BackendName | None = None
     """Default: the first of cpp, python, pytorch and cpu that can run this model here."""
     revision: str | None = None
     """A branch, tag or commit of a hub model."""
@@ -101,6 +101,18 @@ class Limits(BaseModel):
     """Tries at a reply whose guide only the final check can enforce."""
 
 
+class ModelSettings(BuildOptions):
+    """The flags that `repo`, `serve` and `export` share."""
+
+    engine_dir: Path | None = None
+    """An engine that is already built. It is used in place; MODEL gives the tokenizer."""
+    prefix_cache: bool | None = None
+    """Reuse the KV cache between prompts that begin alike. Default: on where the engine can."""
+    limits: Annotated[Limits, Parameter(name="*", group="Limits")] = Limits()
+    cpu: Annotated[CpuOptions, Parameter(name="*", group="CPU backend")] = CpuOptions()
+    gpu: Annotated[GpuOptions, Parameter(name="*", group="GPU backends")] = GpuOptions()
+
+
 class Deployment(BaseModel):
     """Stored repositories must keep opening: add fields with defaults, and never rename one."""
 
@@ -109,7 +121,7 @@ class Deployment(BaseModel):
     format_version: Literal[1] = 1
     model: str
     """The name that clients see."""
-    backend: Backend
+    backend: BackendName
     checkpoint_dir: Path
     """Holds the tokenizer and configs; for `pytorch`, the weights too."""
     engine_dir: Path | None = None

@@ -5,8 +5,8 @@ import sys
 
 import cyclopts
 
-from jackstay.backends.prepare import ModelSettings
 from jackstay.client import Client
+from jackstay.config import ModelSettings
 from jackstay.errors import JackstayError
 from jackstay.guides import Guide
 from jackstay.launch.options import ServerOptions

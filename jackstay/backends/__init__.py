@@ -1,20 +1,26 @@
-"""Backends behind one protocol. Each is imported only when it is the one that serves."""
+"""The registry of backends. `base.Backend` says what each of them provides."""
 
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from jackstay.config import Deployment
+    from jackstay.backends.base import Backend
+    from jackstay.config import BackendName, Deployment
     from jackstay.core.runtime import Runtime
     from jackstay.models.tokenizer import Tokenizer
 
-_LOADERS = {
-    "cpp": "jackstay.backends.trtllm.cpp:load",
-    "python": "jackstay.backends.trtllm.executor:load",
-    "pytorch": "jackstay.backends.trtllm.llm_api:load",
-    "cpu": "jackstay.backends.openvino.runtime:load",
+# Without --backend they are asked in this order. Each is imported when it is first needed.
+BACKENDS: dict["BackendName", str] = {
+    "cpp": "jackstay.backends.trtllm.backend:CppBackend",
+    "python": "jackstay.backends.trtllm.backend:PythonBackend",
+    "pytorch": "jackstay.backends.trtllm.backend:PyTorchBackend",
+    "cpu": "jackstay.backends.openvino.backend:CpuBackend",
 }
 
 
+def get_backend(name: "BackendName") -> "Backend":
+    return resolve_name(BACKENDS[name])(name)
+
+
 def load_runtime(deployment: "Deployment", tokenizer: "Tokenizer") -> "Runtime":
-    return resolve_name(_LOADERS[deployment.backend])(deployment, tokenizer)
+    return get_backend(deployment.backend).load_runtime(deployment, tokenizer)

@@ -15,7 +15,7 @@ _WAVES_PER_TURN = 3
 
 
 @dataclass(frozen=True)
-class Plan:
+class WorkloadPlan:
     workload: Workload
     warm_up: list[Row]
     turns: dict[int, list[list[Row]]]

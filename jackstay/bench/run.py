@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from typing import Self
 
-from jackstay.bench.plan import Plan
+from jackstay.bench.plan import WorkloadPlan
 from jackstay.bench.results import Cell, Measurement, Results, RightCalls, Summary
 from jackstay.bench.timing import Turn, take_turn
 from jackstay.bench.workload import Row
@@ -40,7 +40,7 @@ class Bench:
     tag_prompts: bool = True
     on_progress: Callable[[str, int], None] = lambda step, num_requests: None
 
-    async def run(self, plans: Sequence[Plan]) -> Results:
+    async def run(self, plans: Sequence[WorkloadPlan]) -> Results:
         _check_distinct("servers", [server.name for server in self.servers])
         _check_distinct("servers", [server.transport.endpoint.url for server in self.servers])
         _check_distinct("workloads", [plan.workload.name for plan in plans])
@@ -67,7 +67,7 @@ class Bench:
             summaries=list(filter(None, summaries)),
         )
 
-    async def _run_workload(self, plan: Plan) -> tuple[list[Cell], list[RightCalls]]:
+    async def _run_workload(self, plan: WorkloadPlan) -> tuple[list[Cell], list[RightCalls]]:
         name, tags = plan.workload.name, self._new_tags()
         warm_up = await self._round(f"{name}, warm-up", plan.warm_up, max(plan.turns), tags)
         for server, turn in warm_up.items():

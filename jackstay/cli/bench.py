@@ -51,13 +51,15 @@ def bench(
     from rich.markup import escape
     from rich.progress import Progress
 
-    from jackstay.bench.plan import Plan
+    from jackstay.bench.plan import WorkloadPlan
     from jackstay.bench.run import Bench, Server
     from jackstay.bench.table import print_results
     from jackstay.bench.workload import Workload
 
     _check_outputs(json, chart)
-    plans = [Plan.of(Workload.read(path, limit), sorted(set(concurrency))) for path in workloads]
+    plans = [
+        WorkloadPlan.of(Workload.read(path, limit), sorted(set(concurrency))) for path in workloads
+    ]
     servers = [Server.open(spec, is_peer=False, model=model) for spec in url or [""]]
     servers += [Server.open(spec, is_peer=True, model=model) for spec in peer or []]
     # Redrawn between turns only, so that it takes no time from a server.

@@ -27,11 +27,15 @@ def build(
     dry_run
         Print the plan and a memory estimate. It needs no GPU and fetches no weights.
     """
-    from jackstay.backends import builds as pipeline
+    from jackstay.backends import building
+    from jackstay.backends.choice import choose_backend
     from jackstay.backends.dry_run import describe_build
+    from jackstay.launch.triton import list_triton_backends
 
+    checkpoint = building.fetch_configs(model, options)
     if dry_run:
-        print(describe_build(model, options))
+        print(describe_build(checkpoint, options, list_triton_backends()))
     else:
-        built = pipeline.build(model, options)
+        backend = choose_backend(options.backend, checkpoint, None, list_triton_backends())
+        built = building.build(backend, checkpoint, options)
         print(built.engine_dir or built.checkpoint.folder)

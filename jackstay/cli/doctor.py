@@ -3,13 +3,13 @@
 import textwrap
 from pathlib import Path
 
-from jackstay.config import Backend
+from jackstay.config import BackendName
 from jackstay.errors import SetupError
 
 
 def doctor(
     *,
-    backend: Backend | None = None,
+    backend: BackendName | None = None,
     engine_dir: Path | None = None,
     model_repo: Path | None = None,
 ) -> None:
@@ -38,7 +38,7 @@ def doctor(
         raise SetupError("--model-repo decides the backend and the engine. Pass it alone.")
     else:
         needs = Needs.of(Repository.read(model_repo))
-    print(f"Backend: {needs.backend or 'not one of jackstay'}")
+    print(f"Backend: {needs.backend.name if needs.backend else 'not one of jackstay'}")
     findings = list(examine(needs))
     for subject, text, is_fault in findings:
         detail = textwrap.indent(text, " " * 21).lstrip()

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from jackstay.backends.prepare import ModelSettings
+from jackstay.config import ModelSettings
 from jackstay.export.options import ExportOptions
 from jackstay.launch.options import ServerOptions, Switch
 

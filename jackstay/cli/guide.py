@@ -7,10 +7,10 @@ from typing import Annotated, Literal
 
 from cyclopts import App, Parameter
 
+from jackstay.config import BackendName
 from jackstay.errors import RequestError
 from jackstay.guides import Guide
 from jackstay.guides.files import read_grammar, read_schema, read_text
-from jackstay.guides.translation import GrammarEngine
 
 app = App(name="guide", help="Work with guides, without a server.")
 
@@ -59,7 +59,7 @@ def check(
     model: str = "smollm2-135m",
     *,
     flags: GuideFlags = _NO_GUIDE,
-    backend: Literal["cpu", "cpp", "python", "pytorch"] = "cpu",
+    backend: BackendName = "cpu",
     grammar_engine: Literal["auto", "llguidance", "xgrammar"] = "auto",
     text: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None,
     text_file: Path | None = None,
@@ -86,6 +86,7 @@ def check(
     show_grammar
         Also print the grammar that the engine is given.
     """
+    from jackstay.backends import get_backend
     from jackstay.guides import Compiler
     from jackstay.guides.report import describe_enforcement, judge_sample
 
@@ -94,12 +95,9 @@ def check(
     if text is not None and text_file:
         raise RequestError("give --text or --text-file, not both")
     sample = read_text(text_file).removesuffix("\n") if text_file else text
-    engines: tuple[GrammarEngine, ...] = ("llguidance", "xgrammar")
-    if backend != "cpu":
-        engines = (
-            engines[:1] if (backend, grammar_engine) == ("pytorch", engines[0]) else engines[1:]
-        )
-    with Compiler.for_model(model, engines=engines, as_text=backend != "cpu") as compiler:
+    target = get_backend(backend)
+    engines = target.list_grammar_engines(grammar_engine)
+    with Compiler.for_model(model, engines=engines, as_text=target.takes_grammar_text) as compiler:
         compiled = compiler.compile(guide, grammar_engine)
         print(f"The guide compiles for {model} on {backend}, with {compiled.engine}.")
         print(*describe_enforcement(compiled), sep="\n")

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from jackstay.backends.prepare import ModelSettings, prepare
+from jackstay.config import ModelSettings, to_flags
 
 _DEFAULTS = ModelSettings()
 
@@ -28,11 +28,13 @@ def repo(
     output
         A new or empty folder, or a repository that jackstay wrote.
     """
+    from jackstay.backends.prepare import prepare
+    from jackstay.launch.triton import list_triton_backends
     from jackstay.repository.render import check_output, write_repository
     from jackstay.repository.summary import summarize
 
     output = output.expanduser()
     check_output(output)
-    deployment = prepare(model, settings)
+    deployment = prepare(model, settings, list_triton_backends())
     write_repository(deployment, output)
-    print(summarize(deployment, output, [model, *settings.to_flags()]))
+    print(summarize(deployment, output, [model, *to_flags(settings)]))

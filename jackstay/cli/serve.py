@@ -4,7 +4,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from jackstay.backends.prepare import ModelSettings
+from jackstay.config import ModelSettings
 from jackstay.launch.options import ServerOptions
 
 _SETTINGS, _OPTIONS = ModelSettings(), ServerOptions()

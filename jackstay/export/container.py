@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path, PurePosixPath
 
-from jackstay.backends.choice import is_cpu_engine
-from jackstay.backends.prepare import ModelSettings, refuse_foreign_flags
-from jackstay.backends.trtllm import machine
-from jackstay.backends.trtllm.engine_config import EngineConfig
-from jackstay.config import Backend, to_flags
+from jackstay.backends import get_backend
+from jackstay.backends.base import Backend, LaunchRequest
+from jackstay.backends.choice import CONTAINER_BACKEND
+from jackstay.backends.gpus import visible_gpus
+from jackstay.backends.options import refuse_tensorrt_options
+from jackstay.config import BackendName, ModelSettings, to_flags
 from jackstay.errors import SetupError
 from jackstay.export.options import ExportOptions
 from jackstay.launch.network import flag_name
@@ -54,8 +55,9 @@ def describe_container(
     model: str, settings: ModelSettings, server: ServerOptions, export: ExportOptions
 ) -> Container:
     _check_options(server, export)
-    backend = settings.backend or _choose_backend(settings, export)
-    refuse_foreign_flags(backend or "cpp", settings)
+    backend_name = settings.backend or _choose_backend(settings, export)
+    backend = get_backend(backend_name or CONTAINER_BACKEND)
+    backend.check_runtime_options(settings)
     num_gpus = _count_gpus(backend, settings, export.num_nodes)
     folders: dict[PurePosixPath, Path] = {}
 
@@ -64,7 +66,7 @@ def describe_container(
         folders[target := CACHE_DIR / kind / source.name] = source
         return str(target)
 
-    moved: dict[str, str | None] = {"backend": backend}
+    moved: dict[str, str | None] = {"backend": backend_name}
     if settings.engine_dir:
         moved["engine_dir"] = mount("engines", settings.engine_dir)
     if settings.calibration_dataset and Path(settings.calibration_dataset).is_dir():
@@ -95,15 +97,15 @@ def _check_options(server: ServerOptions, export: ExportOptions) -> None:
         raise SetupError(f"--min-replicas is above --max-replicas, {export.max_replicas}.")
 
 
-def _choose_backend(settings: ModelSettings, export: ExportOptions) -> Backend | None:
+def _choose_backend(settings: ModelSettings, export: ExportOptions) -> BackendName | None:
     """None leaves the choice among the GPU backends to the container, which knows the model."""
     if export.num_nodes > 1:
         report("Backend: pytorch, because the model spans nodes")
         return "pytorch"
     if settings.engine_dir:
-        is_for_gpus = not is_cpu_engine(settings.engine_dir)
+        is_for_gpus = not get_backend("cpu").recognizes_engine(settings.engine_dir.expanduser())
     else:
-        is_for_gpus = settings.world_size > 1 or bool(machine.visible_gpus())
+        is_for_gpus = settings.world_size > 1 or bool(visible_gpus())
     if is_for_gpus:
         report("Backend: the first that NVIDIA's container can run the model on")
         return None
@@ -111,16 +113,15 @@ def _choose_backend(settings: ModelSettings, export: ExportOptions) -> Backend |
     return "cpu"
 
 
-def _count_gpus(backend: Backend | None, settings: ModelSettings, num_nodes: int) -> int:
-    world_size = settings.world_size
-    if num_nodes > 1 and backend != "pytorch":
+def _count_gpus(backend: Backend, settings: ModelSettings, num_nodes: int) -> int:
+    if num_nodes > 1 and not backend.launch.multi_node_wrapper:
         raise SetupError("--num-nodes needs --backend pytorch.")
-    if backend == "cpu":
-        if world_size > 1:
-            raise SetupError("--tensor-parallel and --pipeline-parallel need a GPU backend.")
+    if not backend.needs_gpu:
+        refuse_tensorrt_options(settings)
         return 0
-    if settings.engine_dir:
-        world_size = EngineConfig.read(settings.engine_dir.expanduser()).world_size
+    engine_dir = settings.engine_dir and settings.engine_dir.expanduser()
+    request = LaunchRequest(engine_dir=engine_dir, asked_world_size=settings.world_size)
+    world_size = backend.count_ranks(request)
     if world_size % num_nodes:
         raise SetupError(
             f"{world_size} rank(s) cannot be split over {num_nodes} nodes. "

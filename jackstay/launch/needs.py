@@ -1,88 +1,61 @@
 """What a launch asks of its machine."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 
-from jackstay.backends.choice import is_cpu_engine
-from jackstay.backends.trtllm import machine
-from jackstay.backends.trtllm.engine_config import EngineConfig
-from jackstay.config import Backend, Deployment
+from jackstay.backends import get_backend
+from jackstay.backends.base import Backend, LaunchRequest, LaunchSettings
+from jackstay.backends.choice import CONTAINER_BACKEND, find_backend
+from jackstay.config import BackendName
 from jackstay.launch.repository import Repository, parameter
-from jackstay.launch.triton import has_backend
+from jackstay.launch.triton import list_triton_backends
 
 
-@dataclass(frozen=True)
-class Needs:
-    """A field that is None is not known, and is not checked."""
-
-    backend: Backend | None = None
-    deployment: Deployment | None = None
-    engine_dir: Path | None = None
-    """Of a TensorRT engine."""
-    triton_backends: frozenset[str] = frozenset()
-    asked_world_size: int | None = None
-    num_nodes: int = 1
-    max_batch_size: int | None = None
-    reuses_kv_cache: bool = False
+@dataclass(frozen=True, kw_only=True)
+class Needs(LaunchRequest):
+    backend: Backend | None
+    """None for a repository that holds neither our models nor a TensorRT engine."""
+    triton_backends: frozenset[str]
 
     @classmethod
     def of(
         cls, repository: Repository, world_size: int | None = None, num_nodes: int = 1
     ) -> "Needs":
-        backend: Backend | None = None
+        name: BackendName | None = None
         engine_dir, max_batch_size, reuses_kv_cache = None, None, False
         if deployment := repository.deployment:
-            backend, max_batch_size = deployment.backend, deployment.max_batch_size
-            engine_dir = deployment.engine_dir if backend != "cpu" else None
-            reuses_kv_cache = deployment.prefix_cache
+            name, engine_dir = deployment.backend, deployment.engine_dir
+            max_batch_size, reuses_kv_cache = deployment.max_batch_size, deployment.prefix_cache
         if config := repository.engine_config:
-            backend = backend or ("cpp" if config.backend == "tensorrtllm" else "python")
+            # NVIDIA's template runs an engine on either of two backends of Triton.
+            name = name or ("cpp" if config.backend == "tensorrtllm" else "python")
             engine_dir = Path(parameter(config, "gpt_model_path"))
             max_batch_size = config.max_batch_size
             reuses_kv_cache = parameter(config, "enable_kv_cache_reuse").lower() in ("true", "1")
         return cls(
-            backend=backend,
+            backend=get_backend(name) if name else None,
+            triton_backends=frozenset(c.backend for c in repository.configs if c.backend),
             deployment=deployment,
             engine_dir=engine_dir,
-            triton_backends=frozenset(c.backend for c in repository.configs if c.backend),
             asked_world_size=world_size,
             num_nodes=num_nodes,
             max_batch_size=max_batch_size,
             reuses_kv_cache=reuses_kv_cache,
+            is_foreign=deployment is None,
         )
 
     @classmethod
-    def of_machine(cls, backend: Backend | None, engine_dir: Path | None) -> "Needs":
-        if engine_dir and is_cpu_engine(engine_dir):
-            return cls(backend or "cpu")
-        return cls(backend or _likely_backend(engine_dir), engine_dir=engine_dir)
-
-    @cached_property
-    def engine(self) -> EngineConfig | None:
-        return EngineConfig.read(self.engine_dir) if self.engine_dir else None
+    def of_machine(cls, name: BackendName | None, engine_dir: Path | None) -> "Needs":
+        """For any model, on the named backend or on the first that this machine offers."""
+        choice = None if name else find_backend(None, engine_dir, list_triton_backends())
+        backend = choice.backend if choice else get_backend(name or CONTAINER_BACKEND)
+        triton_backends = frozenset(filter(None, [backend.triton_backend]))
+        return cls(backend=backend, triton_backends=triton_backends, engine_dir=engine_dir)
 
     @property
     def world_size(self) -> int:
-        source = self.engine or self.deployment
-        return source.world_size if source else self.asked_world_size or 1
+        return self.backend.count_ranks(self) if self.backend else self.asked_world_size or 1
 
     @property
-    def is_foreign(self) -> bool:
-        """A repository that jackstay did not write runs none of its code."""
-        return bool(self.triton_backends) and not self.deployment
-
-    @property
-    def uses_gpu(self) -> bool:
-        return self.backend not in (None, "cpu")
-
-
-def _likely_backend(engine_dir: Path | None) -> Backend:
-    """The first backend that this machine offers, before any model has had its say."""
-    if not engine_dir:
-        if not machine.visible_gpus():
-            return "cpu"
-        version = machine.tensorrt_llm_version()
-        if not (version and machine.has_engines(version)):
-            return "pytorch"
-    return "cpp" if has_backend("tensorrtllm") else "python"
+    def launch(self) -> LaunchSettings:
+        return self.backend.launch if self.backend else LaunchSettings()

@@ -6,6 +6,8 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from jackstay.backends import get_backend
+from jackstay.backends.base import NO_THREAD_POOLS, Backend, LaunchSettings
 from jackstay.config import Deployment
 from jackstay.launch.access import access_flags
 from jackstay.launch.network import local_url
@@ -23,20 +25,8 @@ _STAY_LOCAL = {
     "no_proxy": "*",
     "no_grpc_proxy": "*",
 }
-# On a CPU every core belongs to the model; other libraries' pools would only spin beside it.
-_NO_THREAD_POOLS = {
-    "OMP_NUM_THREADS": "1",
-    "OPENBLAS_NUM_THREADS": "1",
-    "MKL_NUM_THREADS": "1",
-    "TOKENIZERS_PARALLELISM": "false",
-}
 # Open MPI would bind each rank to one core, and rank 0 is many threads and processes.
 _NO_CORE_BINDING = {"OMPI_MCA_hwloc_base_binding_policy": "none"}
-
-
-def uses_mpirun(backend: str | None, world_size: int, num_nodes: int) -> bool:
-    """On one machine the `pytorch` backend spawns its own workers."""
-    return world_size > 1 and (backend != "pytorch" or num_nodes > 1)
 
 
 @dataclass(frozen=True)
@@ -56,12 +46,16 @@ class Plan:
     """Further flags for rank 0."""
 
     @property
-    def backend(self) -> str | None:
-        return self.deployment.backend if self.deployment else None
+    def backend(self) -> Backend | None:
+        return get_backend(self.deployment.backend) if self.deployment else None
+
+    @property
+    def launch(self) -> LaunchSettings:
+        return self.backend.launch if self.backend else LaunchSettings()
 
     @property
     def uses_mpirun(self) -> bool:
-        return uses_mpirun(self.backend, self.world_size, self.options.num_nodes)
+        return self.launch.uses_mpirun(self.world_size, self.options.num_nodes)
 
     def url(self, scheme: str, port: int) -> str:
         return local_url(scheme, self.options.host, port)
@@ -76,7 +70,7 @@ class Plan:
         ]
         if not self.uses_mpirun:
             return leader
-        wrapper = ["trtllm-llmapi-launch"] if self.backend == "pytorch" else []
+        wrapper = list(filter(None, [self.launch.multi_node_wrapper]))
         command = ["mpirun", "--allow-run-as-root", *self.mpirun_flags]
         command += [*self._node_flags(), "-n", "1", *wrapper, *leader]
         for rank in range(1, self.world_size):
@@ -89,8 +83,7 @@ class Plan:
         env = self.triton.environment() | {"JACKSTAY_DRAIN_FILE": str(drain_file)}
         if key_file := env.get("JACKSTAY_API_KEY_FILE"):
             env["JACKSTAY_API_KEY_FILE"] = str(Path(key_file).absolute())
-        if self.backend == "cpu":
-            env = _NO_THREAD_POOLS | env
+        env = {**self.launch.environment, **env}
         if self.uses_mpirun:
             env = _NO_CORE_BINDING | env
         return env | _STAY_LOCAL if self.deployment else env
@@ -108,7 +101,7 @@ class Plan:
         ]
 
     def openai_environment(self) -> dict[str, str]:
-        return _NO_THREAD_POOLS | python_environment() | _STAY_LOCAL
+        return NO_THREAD_POOLS | python_environment() | _STAY_LOCAL
 
     def _rank_command(self, rank: int, name: str, backend_dir: Path | None) -> list[str]:
         command = [
@@ -126,9 +119,7 @@ class Plan:
         if self.deployment:
             num_bytes = SHARED_MEMORY_MIB << 20
             command.append(f"--backend-config=python,shm-default-byte-size={num_bytes}")
-        if self.backend == "cpu":
-            command += ["--pinned-memory-pool-byte-size=0", "--allow-gpu-metrics=false"]
-        return command
+        return [*command, *self.launch.triton_flags]
 
     def _listening_flags(self) -> list[str]:
         options = self.options
@@ -144,7 +135,7 @@ class Plan:
         ]
 
     def _worker_flags(self) -> list[str]:
-        models = ("tensorrt_llm_bls",) if self.backend == "python" else self.worker_models
+        models = self.launch.worker_models or self.worker_models
         return [
             "--model-control-mode=explicit",
             *(f"--load-model={model}" for model in models),

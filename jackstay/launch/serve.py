@@ -5,18 +5,22 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from jackstay.backends.prepare import ModelSettings, prepare
+from jackstay.backends import get_backend
+from jackstay.backends.choice import CONTAINER_BACKEND
+from jackstay.backends.prepare import prepare
+from jackstay.backends.trtllm.checks import check_gpu_count
 from jackstay.client.access import read_api_key
+from jackstay.config import ModelSettings
 from jackstay.errors import SetupError
 from jackstay.launch.access import check_exposure
-from jackstay.launch.checks import check_gpus, require
+from jackstay.launch.checks import require
 from jackstay.launch.needs import Needs
 from jackstay.launch.network import resolve_ports
 from jackstay.launch.options import ServerOptions
 from jackstay.launch.plan import Plan
 from jackstay.launch.repository import Repository
 from jackstay.launch.supervisor import Server, running
-from jackstay.launch.triton import Triton
+from jackstay.launch.triton import Triton, list_triton_backends
 from jackstay.launch.workspace import open_workspace, sweep_workspaces
 from jackstay.models.progress import report
 from jackstay.models.sources import find_hub_id
@@ -28,10 +32,10 @@ def serving(model: str, settings: ModelSettings, options: ServerOptions) -> Iter
     # A build can take minutes, so what does not depend on it is checked before it too.
     _claim_address(options)
     Triton.find().check_python()
-    if (world_size := settings.world_size) > 1 and settings.backend != "cpu":
-        check_gpus(Needs("pytorch", asked_world_size=world_size, num_nodes=options.num_nodes))
+    if settings.world_size > 1 and get_backend(settings.backend or CONTAINER_BACKEND).needs_gpu:
+        check_gpu_count(settings.world_size, options.num_nodes)
     with open_workspace() as workspace:
-        deployment = prepare(model, settings)
+        deployment = prepare(model, settings, list_triton_backends())
         repository = workspace.folder / "model_repository"
         write_repository(deployment, repository)
         plan = plan_launch(repository, options)

@@ -154,7 +154,7 @@ class Server:
             self._openai.wait(limit_s)
         self._drain_file.touch()
         # The signal fails readiness and closes the ports, but `cpp` is a client of its own Triton.
-        if self.plan.backend == "cpp":
+        if self.plan.backend and self.plan.backend.triton_backend:
             self._wait_until_idle(deadline)
         self._terminate_leader()
         # Triton would also wait for idle connections, which clients keep open for minutes.

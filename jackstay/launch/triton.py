@@ -113,11 +113,13 @@ class Triton:
         return env
 
 
-def has_backend(name: str) -> bool:
+def list_triton_backends() -> list[str]:
+    """Empty on a machine without Triton, which can still build and write repositories."""
     try:
-        return Triton.find().has_backend(name)
+        triton = Triton.find()
     except SetupError:
-        return False
+        return []
+    return list(filter(triton.has_backend, triton.backends))
 
 
 def python_environment() -> dict[str, str]:

@@ -99,8 +99,8 @@ class Checkpoint:
         return has_sidecar or bool(self.text_config.get("quantization_config"))
 
     @property
-    def is_plain(self) -> bool:
-        """Whether a converter finds the same in `folder` as in the view of `link_into`."""
+    def is_safe_to_convert(self) -> bool:
+        """Whether `folder` has no stray weights and no `auto_map`, so it needs no `link_into`."""
         others = set(list_files(self.folder)) - {*self.weight_files}
         configs = (name for name in self.metadata_files if name.endswith("config.json"))
         return not (

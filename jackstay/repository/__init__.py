@@ -1,0 +1,1 @@
+"""Triton model repositories: ours, rendered from a `Deployment`, and users' own templates."""

@@ -94,10 +94,10 @@ def fill_file(path: Path, values: Mapping[str, str], in_place: bool) -> str:
 
 
 def _replace(path: Path, text: str) -> None:
-    draft = path.with_name(f".{path.name}.jackstay")
+    temporary = path.with_name(f".{path.name}.jackstay")
     try:
-        draft.write_text(text, encoding="utf-8")
-        shutil.copymode(path, draft)
-        draft.replace(path)
+        temporary.write_text(text, encoding="utf-8")
+        shutil.copymode(path, temporary)
+        temporary.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)

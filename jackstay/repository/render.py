@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 from jackstay import types
-from jackstay.backends.trtllm.engine_config import EngineConfig
+from jackstay.backends import get_backend
 from jackstay.config import SETTINGS_FILE, TOKENIZER_INFO_FILE, Deployment
 from jackstay.errors import SetupError
 from jackstay.repository.templates import render_template
@@ -50,26 +50,17 @@ def _render(deployment: Deployment, output: Path) -> dict[Path, bytes]:
                 f"text_model/{name}", model_name=model_name, module=module, **values
             )
             files[Path(model_name, name)] = text.encode()
-    if deployment.backend == "cpp":
-        files |= _render_token_model(deployment, output)
+    if token_model := get_backend(deployment.backend).describe_token_model(deployment):
+        if not deployment.tokenizer_info:
+            raise SetupError(f"The {deployment.backend} backend needs its tokenizer info.")
+        files[TOKENIZER_INFO_FILE] = deployment.tokenizer_info.read_bytes()
+        files[_TOKEN_MODEL] = render_template(
+            _TOKEN_MODEL.as_posix(),
+            deployment=deployment,
+            tokenizer_info=output / TOKENIZER_INFO_FILE,
+            **token_model,
+        ).encode()
     return files
-
-
-def _render_token_model(deployment: Deployment, output: Path) -> dict[Path, bytes]:
-    if not (deployment.engine_dir and deployment.tokenizer_info):
-        raise SetupError("The cpp backend needs an engine and its tokenizer info.")
-    engine = EngineConfig.read(deployment.engine_dir)
-    config = render_template(
-        _TOKEN_MODEL.as_posix(),
-        deployment=deployment,
-        engine=engine,
-        logits_type="FP16" if engine.logits_dtype == "float16" else "FP32",
-        tokenizer_info=output / TOKENIZER_INFO_FILE,
-    )
-    return {
-        TOKENIZER_INFO_FILE: deployment.tokenizer_info.read_bytes(),
-        _TOKEN_MODEL: config.encode(),
-    }
 
 
 def _install(files: dict[Path, bytes], output: Path) -> None:

@@ -4,19 +4,18 @@ import shlex
 import sys
 from pathlib import Path
 
-from jackstay.backends.trtllm.engine_config import EngineConfig
+from jackstay.backends import get_backend
 from jackstay.config import TOKENIZER_INFO_FILE, Deployment
 
-# Only a checkout has it.
+# A wheel does not include the launcher.
 _LAUNCHER = Path(__file__).parents[2] / "scripts" / "launch_triton_server.py"
 
 
 def summarize(deployment: Deployment, repository: Path, serve_arguments: list[str]) -> str:
     repository = repository.absolute()
     limits = f"{deployment.max_batch_size} sequences at once, {deployment.max_seq_len} tokens each"
-    if deployment.engine_dir and deployment.backend != "cpu":
-        engine = EngineConfig.read(deployment.engine_dir)
-        limits += f", prompts of up to {min(engine.max_prompt_len, deployment.max_seq_len - 1)}"
+    if max_prompt_len := get_backend(deployment.backend).find_prompt_limit(deployment):
+        limits += f", prompts of up to {max_prompt_len}"
     facts = {
         "Model repository:": repository,
         "Checkpoint:": deployment.checkpoint_dir,

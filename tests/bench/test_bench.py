@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from jackstay.bench.grading import is_right_call
-from jackstay.bench.plan import Plan
+from jackstay.bench.plan import WorkloadPlan
 from jackstay.bench.workload import Workload
 from jackstay.cli import app
 from jackstay.errors import ServerError, SetupError
@@ -161,7 +161,7 @@ def test_a_bad_output_is_refused_before_anything_is_sent(flags):
 @pytest.mark.parametrize("concurrencies", [[1], [1, 16], [2, 3, 7], [39]])
 def test_every_row_is_used_once(concurrencies):
     workload = Workload.read(SHIPPED / "free.jsonl")
-    plan = Plan.of(workload, concurrencies)
+    plan = WorkloadPlan.of(workload, concurrencies)
     timed = [row for turns in plan.turns.values() for turn in turns for row in turn]
     assert plan.warm_up + timed == workload.rows
     assert all(len(turn) >= size for size, turns in plan.turns.items() for turn in turns)

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from jackstay.backends.openvino.stored_engine import check_supported, export_engine
+from jackstay.backends.openvino.architecture import Architecture
+from jackstay.backends.openvino.stored_engine import export_engine
 from jackstay.core.runtime import Job
 from jackstay.errors import RequestError, ServerError, SetupError
 from jackstay.guides import Compiler, Guide
@@ -154,4 +155,4 @@ def test_a_crash_fails_the_jobs_and_the_health_check(model):
 def test_an_unsupported_model_is_refused_by_name(checkpoint_dir, change, named):
     config = json.loads((checkpoint_dir / "config.json").read_text())
     with pytest.raises(SetupError, match=named):
-        check_supported(config | change)
+        Architecture.from_config(config | change)

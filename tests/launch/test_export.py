@@ -181,7 +181,7 @@ def test_an_engine_gives_the_number_of_gpus(export, make_engine):
         ("--num-nodes=2", "cannot be split over 2 nodes"),
         ("--num-nodes=2 --tensor-parallel=2 --backend=cpp", "needs --backend pytorch"),
         ("--backend=cpu --tensor-parallel=2", "need a GPU backend"),
-        ("--backend=cpp --threads=2", "--threads is not for the cpp backend"),
+        ("--backend=cpp --threads=2", "--threads cannot be used: it is not for the cpp backend"),
         ("--http-port=0", "--http-port needs a fixed port"),
         ("--min-replicas=5", "above --max-replicas"),
         ("--nodes=a,b", "--num-nodes"),

@@ -1,6 +1,12 @@
+from typing import get_args
+
 import pytest
 
+from jackstay.backends import BACKENDS, get_backend
+from jackstay.backends.prepare import prepare
 from jackstay.backends.trtllm.machine import CONTAINER
+from jackstay.config import BackendName, CpuOptions, GpuOptions, ModelSettings
+from jackstay.errors import SetupError
 from tests.models.conftest import edit_json
 
 
@@ -8,6 +14,24 @@ def chosen(jackstay, model):
     result = jackstay("build", model, "--dry-run")
     assert result.error is None
     return result.err
+
+
+def test_the_registry_and_the_settings_agree():
+    assert set(BACKENDS) == set(get_args(BackendName))
+    taken = set().union(*(get_backend(name).options for name in BACKENDS))
+    assert taken == {*CpuOptions.model_fields, *GpuOptions.model_fields}
+
+
+def test_without_triton_cpp_is_passed_over_and_refused_by_name(llama, gpu_machine):
+    standins = gpu_machine()
+    with pytest.raises(SetupError, match="cpp backend runs only inside Triton"):
+        prepare(llama, ModelSettings(backend="cpp"))
+    assert not standins.events("convert")
+    deployment = prepare(llama, ModelSettings())
+    assert deployment.backend == "python"
+    adopting = ModelSettings(engine_dir=deployment.engine_dir)
+    assert prepare(llama, adopting).backend == "python"
+    assert prepare(llama, adopting, ["python", "tensorrtllm"]).backend == "cpp"
 
 
 def test_without_a_gpu(jackstay, llama):

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import pytest
 
+from jackstay.backends.gpus import Gpu, visible_gpus
+from jackstay.backends.memory import estimate_memory
 from jackstay.backends.trtllm import machine
 from jackstay.backends.trtllm.engine_config import EngineConfig
-from jackstay.backends.trtllm.memory import estimate_memory
 from jackstay.config import BuildOptions
 from jackstay.models.cache import Manifest
 from jackstay.models.sources import fetch_checkpoint
@@ -173,7 +174,7 @@ def test_what_the_gpu_lacks_is_refused(jackstay, llama, gpu_machine, capability,
 def test_cuda_visible_devices(gpu_machine, monkeypatch, chosen, count):
     gpu_machine()
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", chosen)
-    assert len(machine.visible_gpus()) == count
+    assert len(visible_gpus()) == count
 
 
 def test_a_driver_that_refuses_the_query_still_shows_its_gpus(gpu_machine):
@@ -181,7 +182,7 @@ def test_a_driver_that_refuses_the_query_still_shows_its_gpus(gpu_machine):
     (gpu_machine().bin / "nvidia-smi").write_text(
         f'#!/bin/sh\n[ "$1" = -L ] || exit 2\n{listing}\n'
     )
-    assert machine.visible_gpus() == [machine.Gpu("GPU-a", "Tesla T4")]
+    assert visible_gpus() == [Gpu("GPU-a", "Tesla T4")]
 
 
 def test_a_model_repository_is_no_tensorrt_llm(tmp_path, monkeypatch):

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 from tritonclient.grpc.model_config_pb2 import DataType
 
-from jackstay.backends.trtllm.machine import Gpu
-from jackstay.backends.trtllm.memory import check_memory
+from jackstay.backends.gpus import Gpu
+from jackstay.backends.trtllm.gpu_memory import check_deployment_fits
 from jackstay.config import Deployment
 from jackstay.errors import SetupError
 from jackstay.repository.templates import parse_config
@@ -144,7 +144,7 @@ def test_the_limits_are_the_engines_unless_lowered(repo, make_engine):
         ("--max-seq-len 1025", "built for 1024"),
         ("--tensor-parallel 2", "built for 1"),
         ("--quantization int8", "already built"),
-        ("--threads 2", "--threads is not for the cpp backend"),
+        ("--threads 2", "--threads cannot be used: it is not for the cpp backend"),
         ("--grammar-engine llguidance", "--backend pytorch"),
     ],
 )
@@ -190,9 +190,9 @@ def test_mixed_up_folders_are_told_apart(jackstay, repo, make_engine, llama, tmp
 def test_a_kv_cache_too_small_for_one_sequence_is_refused(repo, make_engine, llama):
     edit_json(llama / "config.json", num_hidden_layers=8192)  # 1 GiB a sequence
     gpu, engine = Gpu("GPU-1", "A GPU", 16384), make_engine()
-    check_memory(repo(engine, "--kv-cache-fraction", 0.07).deployment, gpu)
+    check_deployment_fits(repo(engine, "--kv-cache-fraction", 0.07).deployment, gpu)
     with pytest.raises(SetupError, match=r"Try --kv-cache-fraction 0\.9, or --max-seq-len 512"):
-        check_memory(repo(engine, "--kv-cache-fraction", 0.05).deployment, gpu)
+        check_deployment_fits(repo(engine, "--kv-cache-fraction", 0.05).deployment, gpu)
 
 
 def test_another_backend_drops_the_token_level_model(jackstay, repo, make_engine, llama, tmp_path):

@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 from jinja2 import DictLoader
 
 from jackstay import types
-from jackstay.backends.prepare import ModelSettings
-from jackstay.config import SETTINGS_FILE, Deployment
+from jackstay.config import SETTINGS_FILE, Deployment, ModelSettings, to_flags
 from jackstay.errors import SetupError
 from jackstay.launch.options import ServerOptions
 from jackstay.launch.serve import plan_launch
@@ -59,7 +58,7 @@ def test_settings_give_their_flags_back():
         limits={"max_queue_size": 5},
         cpu={"jump_forward": False},
     )
-    assert asked.to_flags() == FLAGS
+    assert to_flags(asked) == FLAGS
 
 
 @pytest.mark.parametrize("name", ["notes.txt", ".git/HEAD", "ensemble/config.pbtxt", ""])
@@ -135,7 +134,7 @@ def test_a_repository_from_before_newer_tensors_still_serves(
     older = SimpleNamespace(
         INPUTS=dict(list(types.INPUTS.items())[:-1]), OUTPUTS=dict(list(types.OUTPUTS.items())[:-1])
     )
-    monkeypatch.setattr("jackstay.repository.render.wire", older)
+    monkeypatch.setattr("jackstay.repository.render.types", older)
     jackstay("repo", llama, "-o", tmp_path / "out", "--kv-cache-mib", 8, "--threads", 1)
     ports = {f"{name}_port": 0 for name in ("http", "grpc", "metrics", "openai")}
     plan = plan_launch(tmp_path / "out", ServerOptions(**ports, openai=False, hang_timeout_s=120))

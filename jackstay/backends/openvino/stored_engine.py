@@ -31,10 +31,6 @@ class Description(BaseModel):
     architecture: Architecture
 
 
-def check_supported(config: dict[str, Any]) -> None:
-    Architecture.from_config(config)
-
-
 def export_engine(checkpoint_dir: Path, output_dir: Path, precision: Precision) -> None:
     config = from_json((checkpoint_dir / "config.json").read_bytes())
     architecture = Architecture.from_config(config)

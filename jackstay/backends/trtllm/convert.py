@@ -22,8 +22,8 @@ from jackstay.models.checkpoint import Checkpoint
 from jackstay.models.files import read_json
 
 _ALGORITHMS = {"int8": "W8A16", "int4": "W4A16", "fp8": "FP8", "awq": "W4A16_AWQ"}
-# TensorRT-LLM tells these families by the path of their folder.
-_TELLING_WORDS = re.compile("llava|vila|exaone", re.IGNORECASE)
+# TensorRT-LLM takes a model for one of these families if its folder's path holds the name.
+_FAMILY_NAMES = re.compile("llava|vila|exaone", re.IGNORECASE)
 
 
 @Parameter(name="*")
@@ -59,12 +59,12 @@ def convert_checkpoint(checkpoint: Checkpoint, output_dir: Path, conversion: Con
 
     def settings(rank: int) -> dict[str, Any]:
         algorithm = _ALGORITHMS.get(conversion.quantization)
-        quantization = _given(
+        quantization = _without_none(
             quant_algo=getattr(QuantAlgo, algorithm) if algorithm else None,
             kv_cache_quant_algo=QuantAlgo.FP8 if conversion.fp8_kv_cache else None,
             group_size=conversion.group_size,
         )
-        return _given(
+        return _without_none(
             dtype=conversion.dtype,
             mapping=Mapping(
                 world_size=conversion.world_size,
@@ -88,7 +88,7 @@ def convert_checkpoint(checkpoint: Checkpoint, output_dir: Path, conversion: Con
             raise SetupError(f"TensorRT-LLM has no engine for {checkpoint.architecture}.")
         _clear(output_dir)
         if conversion.needs_calibration:
-            calibration = _given(
+            calibration = _without_none(
                 calib_dataset=conversion.calibration_dataset,
                 calib_batches=conversion.calibration_samples,
                 calib_max_seq_length=conversion.calibration_seq_len,
@@ -123,7 +123,9 @@ def _find_converter(checkpoint: Checkpoint, source: str) -> Any:
 def _staged(checkpoint: Checkpoint) -> Iterator[str]:
     """The model's folder, or a view of it where TensorRT-LLM would misread the original."""
     model_type = checkpoint.config.get("model_type") or "model"
-    if checkpoint.is_plain and not _TELLING_WORDS.search(f"{checkpoint.folder} {model_type}"):
+    if checkpoint.is_safe_to_convert and not _FAMILY_NAMES.search(
+        f"{checkpoint.folder} {model_type}"
+    ):
         yield str(checkpoint.folder)
         return
     with TemporaryDirectory(prefix="jackstay-", dir="/tmp") as parent:
@@ -133,7 +135,7 @@ def _staged(checkpoint: Checkpoint) -> Iterator[str]:
 
 
 def _clear(output_dir: Path) -> None:
-    """No rank of an earlier conversion may pass for one of this."""
+    """Delete an earlier conversion, whose extra ranks would be taken for part of this one."""
     config = output_dir / "config.json"
     if config.exists() and "mapping" not in read_json(config):
         raise SetupError(f"{config} is not a converted checkpoint's. Choose another output folder.")
@@ -142,12 +144,12 @@ def _clear(output_dir: Path) -> None:
         file.unlink(missing_ok=True)
 
 
-def _given(**values: Any) -> dict[str, Any]:
+def _without_none(**values: Any) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
 app = App()
-_AS_IT_IS = Conversion()
+_DEFAULTS = Conversion()
 
 
 @app.command
@@ -156,7 +158,7 @@ def run(
     output_dir: Path,
     *,
     trust_remote_code: bool = False,
-    conversion: Conversion = _AS_IT_IS,
+    conversion: Conversion = _DEFAULTS,
 ) -> None:
     checkpoint = Checkpoint(folder.name, folder, trust_remote_code=trust_remote_code)
     convert_checkpoint(checkpoint, output_dir, conversion)

@@ -7,13 +7,17 @@ import subprocess
 import sys
 from pathlib import Path
 
-from jackstay.backends.build_plan import Plan, choose_seq_len, refuse_options
+from jackstay.backends.base import BuildPlan
+from jackstay.backends.gpus import Gpu, visible_gpus
+from jackstay.backends.options import choose_seq_len, refuse_options
 from jackstay.backends.trtllm import machine
 from jackstay.backends.trtllm.convert import Conversion
 from jackstay.backends.trtllm.engine_config import EngineConfig
+from jackstay.backends.trtllm.gpu_memory import check_build_fits
+from jackstay.backends.trtllm.tokenizer_info import build_tokenizer_info
 from jackstay.config import DEFAULT_BATCH_SIZE, BuildOptions, Dtype, to_flags
 from jackstay.errors import SetupError
-from jackstay.models.cache import Recipe
+from jackstay.models.cache import Recipe, cache_dir, hash_of, remember
 from jackstay.models.checkpoint import Checkpoint
 from jackstay.models.progress import report
 
@@ -21,29 +25,57 @@ _DEFAULT_NUM_TOKENS = 8192
 _CONVERTED = "checkpoint"
 
 
-def plan_tensorrt_engine(checkpoint: Checkpoint, options: BuildOptions) -> Plan:
-    check_parallelism(checkpoint, options)
+def require_engine_builder(checkpoint: Checkpoint) -> None:
+    if (version := machine.tensorrt_llm_version()) is None:
+        raise machine.not_installed(
+            "Building an engine needs TensorRT-LLM, which is not installed."
+        )
+    if obstacle := find_engine_obstacle(checkpoint, version):
+        raise SetupError(f"No engine can be built: {obstacle}. Use --backend pytorch.")
+
+
+def find_engine_obstacle(checkpoint: Checkpoint | None, version: str) -> str | None:
+    """Why this release of TensorRT-LLM cannot build an engine for this model, or for any."""
+    if not machine.has_engines(version):
+        return f"engines are gone from TensorRT-LLM 1.3 and later, and {version} is installed"
+    if checkpoint is None:
+        return None
+    if checkpoint.is_quantized:
+        return f"{checkpoint.name} is already quantized"
+    probe = _converter_arguments("probe", checkpoint)
+    key = hash_of([version, checkpoint.config, checkpoint.trust_remote_code])
+    verdict = remember(cache_dir() / "converters" / key, lambda: machine.ask_python(*probe))
+    if verdict == "needs-code":
+        raise checkpoint.remote_code_error()
+    if verdict != "yes":
+        return f"TensorRT-LLM {version} has no engine for {checkpoint.architecture}"
+    return None
+
+
+def check_engine_options(checkpoint: Checkpoint, options: BuildOptions) -> None:
+    """Working out the flags of the two programs refuses the options that they cannot take."""
+    _derive_flags(checkpoint, options, _plan_conversion(checkpoint, options))
+
+
+def plan_engine_build(checkpoint: Checkpoint, options: BuildOptions) -> BuildPlan:
     conversion = _plan_conversion(checkpoint, options)
     flags = _derive_flags(checkpoint, options, conversion)
-    gpus = machine.visible_gpus()
+    gpus = visible_gpus()
     if gpus:
         _check_gpu(gpus[0], conversion)
 
-    # Relative to the scratch folder, so that the orphan of a killed build cannot write into the
-    # folder that the next one makes.
-    convert = [
-        sys.executable,
-        "-m",
-        "jackstay.backends.trtllm.convert",
-        "run",
-        str(checkpoint.folder),
-    ]
+    # Output paths are relative to the scratch folder. If a build is killed and its child lives on,
+    # the child then cannot write into the folder that the next build makes under the same name.
+    convert = [sys.executable, *_converter_arguments("run", checkpoint)]
     convert += [_CONVERTED, *to_flags(conversion)]
-    convert += ["--trust-remote-code"] if checkpoint.trust_remote_code else []
     build = ["trtllm-build", "--checkpoint_dir", _CONVERTED, "--output_dir", "output"]
     workers = max(1, min(conversion.world_size, len(gpus)))
     for name, value in {**flags, "workers": workers}.items():
         build += [f"--{name}", str(value)]
+
+    def preflight() -> None:
+        check_build_fits(checkpoint, options)
+        build_tokenizer_info(checkpoint)
 
     def make(output: Path, scratch: Path) -> None:
         builder = _find_builder()
@@ -60,7 +92,9 @@ def plan_tensorrt_engine(checkpoint: Checkpoint, options: BuildOptions) -> Plan:
         tensorrt=machine.installed_version("tensorrt"),
         gpu=gpus[0].name if gpus else None,
     )
-    return Plan(recipe, [shlex.join(convert), shlex.join(build)], make)
+    steps = [shlex.join(convert), shlex.join(build)]
+    missing = f"needs TensorRT-LLM 1.2 or older, as in {machine.CONTAINER}"
+    return BuildPlan(recipe, steps, make, preflight, None if recipe.tensorrt_llm else missing)
 
 
 def check_parallelism(checkpoint: Checkpoint, options: BuildOptions) -> None:
@@ -83,6 +117,11 @@ def check_parallelism(checkpoint: Checkpoint, options: BuildOptions) -> None:
         raise SetupError(f"--pipeline-parallel is above the {layers} layers of {checkpoint.name}.")
 
 
+def _converter_arguments(command: str, checkpoint: Checkpoint) -> list[str]:
+    trust = ["--trust-remote-code"] if checkpoint.trust_remote_code else []
+    return ["-m", "jackstay.backends.trtllm.convert", command, *trust, str(checkpoint.folder)]
+
+
 def _plan_conversion(checkpoint: Checkpoint, options: BuildOptions) -> Conversion:
     dataset = options.calibration_dataset
     conversion = Conversion(
@@ -90,7 +129,7 @@ def _plan_conversion(checkpoint: Checkpoint, options: BuildOptions) -> Conversio
         quantization=options.quantization or "none",
         tensor_parallel=options.tensor_parallel or 1,
         pipeline_parallel=options.pipeline_parallel or 1,
-        calibration_dataset=dataset and locate_dataset(dataset),
+        calibration_dataset=dataset and _locate_dataset(dataset),
     )
     if not conversion.needs_calibration:
         refuse_options(options, ["calibration_dataset"], "only fp8 and awq are calibrated")
@@ -99,7 +138,7 @@ def _plan_conversion(checkpoint: Checkpoint, options: BuildOptions) -> Conversio
     return conversion
 
 
-def locate_dataset(dataset: str) -> str:
+def _locate_dataset(dataset: str) -> str:
     return str(Path(dataset).resolve()) if Path(dataset).exists() else dataset
 
 
@@ -142,7 +181,7 @@ def _derive_flags(
     return flags
 
 
-def _check_gpu(gpu: machine.Gpu, conversion: Conversion) -> None:
+def _check_gpu(gpu: Gpu, conversion: Conversion) -> None:
     """`trtllm-build` finds these out only after the download and the conversion."""
     capability = gpu.compute_capability
     if conversion.quantization == "fp8" and () < capability < (8, 9):

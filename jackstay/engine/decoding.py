@@ -5,7 +5,7 @@ import time
 import numpy as np
 
 from jackstay.core.runtime import Job, TokenLogprob, Update
-from jackstay.engine.sampler import Mask, Sampler
+from jackstay.engine.sampler import Mask, SamplePoint, Sampler
 from jackstay.engine.scheduler import Sequence
 from jackstay.engine.speculation import PromptLookup
 from jackstay.errors import RequestError
@@ -77,11 +77,14 @@ class Cursor:
 
 
 class Decoding:
+    """A job inside the engine."""
+
     def __init__(self, job: Job, num_logits: int, jump_forward: bool) -> None:
         if max(job.sampling.get("logit_bias", ()), default=0) >= num_logits:
             raise RequestError(f"`logit_bias` takes token ids below {num_logits}.")
         self.job = job
-        self.sequence = Sequence(list(job.prompt))
+        unscored = range(job.score_from or len(job.prompt), len(job.prompt))
+        self.sequence = Sequence(list(job.prompt), unscored=unscored)
         # Only the sampler knows bad words, so with them every token goes through it.
         jumps = jump_forward and not job.bad_words
         self.cursor = Cursor(job, self.sequence.tokens, num_logits, jumps)
@@ -89,19 +92,56 @@ class Decoding:
         self.sampler = Sampler(job)
         self._num_reported = len(job.prompt)
         self._first_token_time: float | None = None
+        self._prompt_logprobs: list[TokenLogprob] = []
+        self._logprobs_by_position: dict[int, TokenLogprob] = {}
+
+    @property
+    def is_finished(self) -> bool:
+        return self.cursor.finish_reason is not None and not self.sequence.unscored
+
+    def start(self) -> None:
+        self.cursor.start()
+        if self.cursor.finish_reason:
+            # At most the prompt's scores are left to compute, and they do not need its last token.
+            self.sequence.tokens = self.job.prompt[:-1]
+
+    def list_score_points(self, end: int) -> list[SamplePoint]:
+        """Those that feeding the tokens up to `end` reaches."""
+        prompt, unscored = self.job.prompt, self.sequence.unscored
+        return [
+            SamplePoint(self.sampler, prompt, position, target=prompt[position])
+            for position in range(unscored.start, min(unscored.stop, end + 1))
+        ]
+
+    def accept_score(self, score: TokenLogprob) -> None:
+        self._prompt_logprobs.append(score)
+        self.sequence.unscored = self.sequence.unscored[1:]
 
     def accept(self, sample: TokenLogprob) -> None:
         self._first_token_time = self._first_token_time or time.monotonic()
+        if self.job.num_top_logprobs is not None:
+            self._logprobs_by_position[len(self.cursor.tokens)] = sample
         self.cursor.accept(sample.token_id)
 
     def take_update(self) -> Update:
         """What has happened since the last call."""
-        token_ids = self.cursor.tokens[self._num_reported :]
-        self._num_reported += len(token_ids)
-        return Update(
-            token_ids,
+        start, end = self._num_reported, len(self.cursor.tokens)
+        update = Update(
+            self.cursor.tokens[start:],
             self.cursor.finish_reason,
             num_cached_tokens=min(self.sequence.num_cached or 0, len(self.job.prompt)),
             num_forced_tokens=self.cursor.num_forced,
             first_token_time=self._first_token_time,
+            prompt_logprobs=self._prompt_logprobs,
         )
+        self._num_reported, self._prompt_logprobs = end, []
+        if self.job.num_top_logprobs is not None:
+            update.logprobs = [self._take_logprob(position) for position in range(start, end)]
+            if end_token := self._logprobs_by_position.get(end):
+                update.end_logprob = end_token.logprob
+        return update
+
+    def _take_logprob(self, position: int) -> TokenLogprob:
+        token = self.cursor.tokens[position]
+        forced = TokenLogprob(token, 0.0, ((token, 0.0),) if self.job.num_top_logprobs else ())
+        return self._logprobs_by_position.pop(position, forced)

@@ -4,7 +4,7 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from typing import NamedTuple
 
 from jackstay.core.runtime import Update
@@ -28,6 +28,7 @@ class _Entry(NamedTuple):
 
     decoding: Decoding
     chunk: Chunk
+    score_points: list[SamplePoint]
     points: list[SamplePoint]
     draft: list[DraftToken]
     """What is proposed at each point. The proposal at the last point, if any, is not fed."""
@@ -95,15 +96,16 @@ class Engine:
             if decoding.sequence not in self._decodings:
                 continue
             with self._working_for(decoding, events):
-                decoding.cursor.start()
-                if decoding.cursor.finish_reason:
+                decoding.start()
+                if decoding.is_finished:
                     events.append((decoding, decoding.take_update()))
                 else:
                     self.scheduler.add(decoding.sequence)
 
     def _mask_and_draft(self, decoding: Decoding, chunk: Chunk) -> _Entry:
-        entry, cursor = _Entry(decoding, chunk, [], []), decoding.cursor
-        if chunk.sample_offsets:
+        entry = _Entry(decoding, chunk, decoding.list_score_points(chunk.end), [], [])
+        cursor = decoding.cursor
+        if chunk.end == len(cursor.tokens) and not cursor.finish_reason:
             deadline = time.thread_time() + MAX_DRAFT_S
             mask = cursor.compute_mask()
             entry.points.append(SamplePoint(decoding.sampler, cursor.tokens, chunk.end, mask))
@@ -117,7 +119,7 @@ class Engine:
 
     def _draft(self, drafter: Drafter, entry: _Entry, deadline: float) -> None:
         """Lengthen the chunk by draft tokens, and by what the grammar forces after each."""
-        decoding, chunk, points, draft = entry
+        decoding, chunk, _, points, draft = entry
         ahead = decoding.cursor.fork()
         num_running = len(self.scheduler.running)
         min_rows = self._runner.count_min_rows(num_running)
@@ -143,22 +145,26 @@ class Engine:
                 return  # The draft ran into a dead end of the grammar; the job itself has not.
             points.append(SamplePoint(decoding.sampler, ahead.tokens, len(ahead.tokens), mask))
             chunk.token_ids += added
-            chunk.sample_offsets.append(len(chunk.token_ids) - 1)
 
     def _run_model(self, batch: list[_Entry]) -> list[list[Sample]]:
         if not batch:
             if self.scheduler.running:
                 time.sleep(0.001)  # All of them are resting.
             return []
-        points = [point for entry in batch for point in entry.points]
-        samples = iter(self._runner.run([entry.chunk for entry in batch], points))
-        return [[next(samples) for _ in entry.points] for entry in batch]
+        points = [entry.score_points + entry.points for entry in batch]
+        for entry, own in zip(batch, points, strict=True):
+            entry.chunk.sample_offsets = [point.position - 1 - entry.chunk.start for point in own]
+        samples = iter(self._runner.run([entry.chunk for entry in batch], list(chain(*points))))
+        return [[next(samples) for _ in own] for own in points]
 
     def _verify(self, entry: _Entry, samples: list[Sample]) -> Update | None:
         """Take the model's tokens, up to the first that differs from the draft."""
         decoding, cursor = entry.decoding, entry.decoding.cursor
+        num_scores = len(entry.score_points)
+        for score in samples[:num_scores]:
+            decoding.accept_score(score())
         num_computed = entry.chunk.end
-        for point, sample, proposed in zip_longest(entry.points, samples, entry.draft):
+        for point, sample, proposed in zip_longest(entry.points, samples[num_scores:], entry.draft):
             num_computed = point.position
             chosen = sample()
             decoding.accept(chosen)
@@ -167,5 +173,5 @@ class Engine:
             if proposed is None or proposed.token != chosen.token_id:
                 break
         self.scheduler.record(decoding.sequence, num_computed)
-        is_due = cursor.finish_reason or (decoding.job.stream and entry.points)
+        is_due = decoding.is_finished or (decoding.job.stream and entry.points)
         return decoding.take_update() if is_due else None

@@ -1,5 +1,6 @@
-"""From logits to one token."""
+"""From logits to one token, and its log-probability."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -28,7 +29,11 @@ class Sampler:
 
     def sample(self, logits: Logits, point: "SamplePoint") -> TokenLogprob:
         """May overwrite `logits`."""
-        return TokenLogprob(self._choose(logits, point), 0.0)
+        num_top = self.job.num_top_logprobs
+        if point.target is None and num_top is None:
+            return TokenLogprob(self._choose(logits, point), 0.0)
+        token = self._choose(logits.copy(), point) if point.target is None else point.target
+        return _compute_logprob(logits, point.mask, token, num_top or 0)
 
     def draw(self, position: int) -> float:
         """The random number of a position. A seed thus gives one reply however it is batched."""
@@ -101,6 +106,22 @@ class SamplePoint:
     tokens: list[int]
     position: int
     mask: Mask | None = None
+    target: int | None = None
+    """A prompt token to score. Nothing is chosen then."""
+
+
+def _compute_logprob(logits: Logits, mask: Mask | None, token: int, num_top: int) -> TokenLogprob:
+    allowed = None if mask is None else np.flatnonzero(mask)
+    scores = logits if allowed is None else logits[allowed]
+    highest = scores.max()
+    log_total = float(highest) + math.log(np.exp(scores - highest).sum())
+    top: tuple[tuple[int, float], ...] = ()
+    if num_top := min(num_top, len(scores)):
+        places = np.argpartition(scores, -num_top)[-num_top:]
+        token_ids = (places if allowed is None else allowed[places]).tolist()
+        token_ids.sort(key=lambda each: (-logits[each], each))
+        top = tuple((each, float(logits[each]) - log_total) for each in token_ids)
+    return TokenLogprob(token, float(logits[token]) - log_total, top)
 
 
 def _nucleus_floor(weights: NDArray[np.float64], top_p: float) -> float:

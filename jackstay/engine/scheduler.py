@@ -17,6 +17,13 @@ class Sequence:
     num_cached: int | None = None
     """How many prompt tokens the prefix cache held when the sequence was first admitted."""
     table: BlockTable = field(default_factory=BlockTable)
+    unscored: range = range(0)
+    """The prompt positions whose log-probabilities are still to be computed."""
+
+    @property
+    def num_cacheable(self) -> int:
+        """The cache holds no logits, so the token before a sample point must always be fed."""
+        return (self.unscored.start if self.unscored else len(self.tokens)) - 1
 
 
 @dataclass(slots=True)
@@ -26,7 +33,7 @@ class Chunk:
     sequence: Sequence
     start: int
     token_ids: list[int]
-    sample_offsets: list[int]
+    sample_offsets: list[int] = field(default_factory=list)
     """The offsets into `token_ids` after which a next token is needed."""
 
     @property
@@ -80,9 +87,7 @@ class Scheduler:
                 continue
             start = sequence.num_computed
             token_ids = sequence.tokens[start : start + budget]
-            is_caught_up = start + len(token_ids) == len(sequence.tokens)
-            offsets = [len(token_ids) - 1] if is_caught_up else []
-            chunks.append(Chunk(sequence, start, token_ids, offsets))
+            chunks.append(Chunk(sequence, start, token_ids))
             budget -= len(token_ids)
         return chunks
 
@@ -95,8 +100,7 @@ class Scheduler:
         if not self.waiting or len(self.running) >= self._limits.max_sequences:
             return False
         sequence = self.waiting[0]
-        # The last token is always fed: its hidden state is needed, and is not cached.
-        match = self.pool.match(sequence.tokens[:-1])
+        match = self.pool.match(sequence.tokens[: sequence.num_cacheable])
         if self._is_being_computed(sequence, len(match.table.blocks) + 1):
             return False
         num_shared = len(match.table.blocks)

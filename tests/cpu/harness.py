@@ -2,10 +2,10 @@
 
 import asyncio
 from contextlib import closing
+from dataclasses import replace
 
 from jackstay.backends.openvino.runner import OpenVinoRunner
 from jackstay.config import CpuOptions, Deployment
-from jackstay.core.runtime import Update
 from jackstay.engine.runtime import EngineRuntime
 
 
@@ -27,9 +27,13 @@ def open_runtime(runner, prefix_cache=True, **options):
 
 async def collect(runtime, job):
     updates = [update async for update in runtime.generate(job)]
-    tokens = [token for update in updates for token in update.token_ids]
-    last = updates[-1]
-    return Update(tokens, last.finish_reason, last.num_cached_tokens, last.num_forced_tokens)
+    return replace(
+        updates[-1],
+        token_ids=[token for update in updates for token in update.token_ids],
+        logprobs=[logprob for update in updates for logprob in update.logprobs],
+        prompt_logprobs=updates[0].prompt_logprobs,
+        first_token_time=None,
+    )
 
 
 def run_together(runtime, jobs):

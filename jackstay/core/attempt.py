@@ -1,6 +1,5 @@
 """One try at a stretch of text: generate it, detokenize it and, under a guide, check it."""
 
-import re
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 
@@ -35,6 +34,8 @@ class Attempt:
         # Text that may yet fail the final check is held back, so that it can be tried again.
         self._is_held = guide is not None and (not guide.is_exact or bool(prepared.bad_words))
         self._held: list[Piece] = []
+        # Several stop words may begin at one place, which needs only one check.
+        self._unfit_lengths: set[int] = set()
         stream = prepared.stop_words or (prepared.request.stream and not self._is_held)
         self._job = sequence.make_job(guide, bool(stream), num_retries)
         self._written = Detokenizer(
@@ -99,29 +100,29 @@ class Attempt:
         written = self._written
         if len(written.token_ids) <= self._job.sampling.get("min_tokens", 0):
             return False
-        return not (
-            self._guide and await self._find_fault(self._guide, written.text[:-num_dropped])
-        )
+        if self._guide is None:
+            return True
+        text = written.text[:-num_dropped]
+        if len(text) in self._unfit_lengths:
+            return False
+        self._unfit_lengths.add(len(text))
+        return not await self._find_fault(self._guide, text)
 
     async def _lacks_only_end_token(self, guide: CompiledGuide) -> bool:
         """A runtime that keeps its matchers to itself cannot tell that the grammar is finished."""
         return (
             self._services.runtime.takes_grammar_text
             and not await self._find_fault(guide, self._written.text)
-            and await self._services.guiding.is_finished(guide, self._written.token_ids)
+            and await self._services.guiding.is_finished(
+                guide, self._written.token_ids, self._sequence.prepared.share
+            )
         )
 
     async def _find_fault(self, guide: CompiledGuide, text: str) -> str:
-        """Why a guided text cannot be a success, or "" if it can."""
-        try:
-            await self._services.guiding.check(guide, text)
-        except CheckFailedError as error:
-            return str(error)
-        # A guide can force a banned word, or lead the model to spell it with other tokens.
-        for word in self._sequence.prepared.bad_words:
-            if re.search(rf"(?<!\w){re.escape(word.strip() or word)}(?!\w)", text):
-                return f"The guide led to {word!r}, which is one of `bad_words`."
-        return ""
+        prepared = self._sequence.prepared
+        return await self._services.guiding.find_fault(
+            guide, text, prepared.share, prepared.bad_words
+        )
 
 
 async def _cut_at_once() -> AsyncGenerator[Update, None]:

@@ -1,95 +1,105 @@
-"""Compiling guides and checking texts without holding up the event loop."""
+"""Compiling guides and checking texts for requests, without holding up the event loop."""
 
 import asyncio
+import re
 import time
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from jackstay.core.metrics import Metrics
+from jackstay.errors import CheckFailedError, RequestError
 from jackstay.guides import Compiler, Guide
 from jackstay.guides.compiled import CompiledGuide
+from jackstay.guides.limits import check_time
+from jackstay.guides.scheduler import Level, Scheduler, Share
 from jackstay.types import Request
-
-# More than the slow jobs that the compiler lets wait for its worker process.
-_THREADS_PER_POOL = 32
-_MAX_LIGHT_CHARS = 16384
 
 
 @dataclass(slots=True)
 class _Compilation:
-    result: asyncio.Future[CompiledGuide]
+    task: asyncio.Task[CompiledGuide]
     num_waiting: int = 0
 
 
 class Guiding:
+    """Cancelling a call stops its work. All the calls of one request pass the same `Share`."""
+
     def __init__(self, compiler: Compiler, metrics: Metrics) -> None:
         self._compiler = compiler
         self._metrics = metrics
-        # Two pools, so that a small schema never queues behind a large one or a grammar.
-        self._light_pool = ThreadPoolExecutor(_THREADS_PER_POOL, "light-guides")
-        self._heavy_pool = ThreadPoolExecutor(_THREADS_PER_POOL, "heavy-guides")
+        self._scheduler = Scheduler()
         self._compilations: dict[tuple[Guide, str], _Compilation] = {}
 
-    async def compile(self, request: Request) -> CompiledGuide:
+    async def compile_request(self, request: Request, share: Share) -> CompiledGuide | None:
+        if not request.guided_decoding_guide_type:
+            return None
         guide = Guide.from_wire(
-            request.guided_decoding_guide_type or "",
-            request.guided_decoding_guide or "",
+            request.guided_decoding_guide_type,
+            request.guided_decoding_guide,
             bool(request.extra_properties),
         )
-        engine = request.grammar_engine or "auto"
-        return self._compiler.cached(guide, engine) or await self._join_compilation(guide, engine)
+        compiled = await self.compile(guide, request.grammar_engine or "auto", share)
+        # NVIDIA's default of 1 asks nothing of a guide that has no empty text.
+        min_tokens = request.sampling.get("min_tokens", 0)
+        if min_tokens > 1 or (min_tokens and not await self.find_fault(compiled, "", share)):
+            raise RequestError("`min_tokens` cannot go with a guide, which ends the reply itself.")
+        return compiled
 
-    async def check(self, compiled: CompiledGuide, text: str) -> None:
-        """The final check. Raises `CheckFailedError`."""
-        guide = compiled.guide
-        is_light = _is_light(guide) and len(text) <= _MAX_LIGHT_CHARS
-        if is_light and compiled.is_exact:
-            guide.check(text)
-        else:
-            pool = self._light_pool if is_light else self._heavy_pool
-            await asyncio.wrap_future(pool.submit(guide.check, text))
-
-    async def is_finished(self, compiled: CompiledGuide, token_ids: list[int]) -> bool:
-        """Whether nothing but an end token can follow these tokens."""
-        return await asyncio.wrap_future(self._heavy_pool.submit(_replay, compiled, token_ids))
-
-    def close(self) -> None:
-        for pool in (self._light_pool, self._heavy_pool):
-            pool.shutdown(wait=False, cancel_futures=True)
-        self._compiler.close()
-
-    async def _join_compilation(self, guide: Guide, engine: str) -> CompiledGuide:
-        """Requests with the same new guide share a thread, or a place in the queue for one."""
+    async def compile(self, guide: Guide, engine: str, share: Share) -> CompiledGuide:
+        """Requests with the same new guide share one compilation, until the last of them leaves."""
+        if compiled := self._compiler.cached(guide, engine):
+            return compiled
         if not (compilation := self._compilations.get((guide, engine))):
-            pool = self._light_pool if _is_light(guide) else self._heavy_pool
-            compilation = _Compilation(
-                asyncio.wrap_future(pool.submit(self._compile, guide, engine))
-            )
+            compilation = _Compilation(asyncio.create_task(self._compile(guide, engine, share)))
             self._compilations[guide, engine] = compilation
         compilation.num_waiting += 1
         try:
-            return await asyncio.shield(compilation.result)
+            return await asyncio.shield(compilation.task)
         finally:
             compilation.num_waiting -= 1
             if not compilation.num_waiting:
-                compilation.result.cancel()
+                compilation.task.cancel()
                 del self._compilations[guide, engine]
 
-    def _compile(self, guide: Guide, engine: str) -> CompiledGuide:
+    async def find_fault(
+        self, compiled: CompiledGuide, text: str, share: Share, bad_words: Sequence[str] = ()
+    ) -> str:
+        """The final check: why a guided text cannot be a success, or "" if it can."""
+
+        def task(level: Level) -> str:
+            try:
+                self._compiler.check(compiled, text, level)
+            except CheckFailedError as error:
+                return str(error)
+            return _find_bad_word(text, bad_words)
+
+        return await self._scheduler.run_inline_first(task, share)
+
+    async def is_finished(
+        self, compiled: CompiledGuide, token_ids: list[int], share: Share
+    ) -> bool:
+        """Whether nothing but an end token can follow these tokens."""
+        task = partial(self._compiler.is_finished, compiled, token_ids)
+        return await self._scheduler.run(task, share)
+
+    def close(self) -> None:
+        self._scheduler.close()
+        self._compiler.close()
+
+    async def _compile(self, guide: Guide, engine: str, share: Share) -> CompiledGuide:
         start = time.monotonic()
         try:
-            return self._compiler.compile(guide, engine)
+            return await self._scheduler.run(self._compiler.make_compile_task(guide, engine), share)
         finally:
             self._metrics.guide_compile_seconds.append(time.monotonic() - start)
 
 
-def _replay(compiled: CompiledGuide, token_ids: list[int]) -> bool:
-    matcher = compiled.new_matcher()
-    if matcher.count_allowed(token_ids) < len(token_ids):
-        return False
-    matcher.consume(token_ids)
-    return matcher.is_finished()
-
-
-def _is_light(guide: Guide) -> bool:
-    return len(guide.source) <= _MAX_LIGHT_CHARS and guide.kind not in ("ebnf_grammar", "lark")
+def _find_bad_word(text: str, bad_words: Sequence[str]) -> str:
+    """A guide can force a banned word, or lead the model to spell it with other tokens."""
+    for word in bad_words:
+        check_time()
+        bare = word.strip() or word
+        if bare in text and re.search(rf"(?<!\w){re.escape(bare)}(?!\w)", text):
+            return f"The guide led to {word!r}, which is one of `bad_words`."
+    return ""

@@ -24,6 +24,7 @@ from jackstay.core.validation import validate
 from jackstay.errors import DeadlineError, ServerError, UnavailableError
 from jackstay.guides import Compiler
 from jackstay.guides.compiled import CompiledGuide
+from jackstay.guides.scheduler import Share
 from jackstay.models.tokenizer import Tokenizer
 from jackstay.types import FinishReason, Output, Request
 
@@ -60,9 +61,9 @@ class Pipeline:
         try:
             with hold_places(num_places, self._limits.max_queue_size, self.metrics):
                 async with asyncio.timeout(timeout_s):
-                    is_guided = request.guided_decoding_guide_type
-                    guide = await self._guiding.compile(request) if is_guided else None
-                    prepared = await self._preparer.tokenize(request, guide, tenant)
+                    share = Share()
+                    guide = await self._guiding.compile_request(request, share)
+                    prepared = await self._preparer.tokenize(request, guide, share, tenant)
                     await self._reply(prepared, send, start_time)
         except TimeoutError:
             raise DeadlineError(f"The request passed its deadline of {timeout_s:g} s.") from None

@@ -14,6 +14,7 @@ from jackstay.core.sampling import encode_bad_words, read_sampling, read_words
 from jackstay.core.thinking_plan import OPENING_TAG, ThinkingPlan, plan_thinking, will_think
 from jackstay.errors import RequestError
 from jackstay.guides.compiled import CompiledGuide
+from jackstay.guides.scheduler import Share
 from jackstay.models.tokenizer import Tokenizer
 from jackstay.types import Request, SamplingParams
 
@@ -26,6 +27,7 @@ _NO_END_TOKEN = -1
 class PreparedRequest:
     request: Request
     request_id: int
+    share: Share
     cache: CacheScope
     prompt: list[int]
     echo: str
@@ -57,18 +59,18 @@ class Preparer:
         )
 
     async def tokenize(
-        self, request: Request, guide: CompiledGuide | None, tenant: str
+        self, request: Request, guide: CompiledGuide | None, share: Share, tenant: str
     ) -> PreparedRequest:
         words = (request.bad_words, request.embedding_bias_words, request.score_options)
         num_chars = count_chars(request) + sum(len(w) for some in words for w in some or ())
         if request.describe_guide:
             num_chars += len(request.guided_decoding_guide or "")
         if num_chars <= _MAX_INLINE_CHARS:
-            return self._prepare(request, guide, tenant)
-        return await asyncio.to_thread(self._prepare, request, guide, tenant)
+            return self._prepare(request, guide, share, tenant)
+        return await asyncio.to_thread(self._prepare, request, guide, share, tenant)
 
     def _prepare(
-        self, request: Request, guide: CompiledGuide | None, tenant: str
+        self, request: Request, guide: CompiledGuide | None, share: Share, tenant: str
     ) -> PreparedRequest:
         stop_words, bad_words = read_words(request.stop_words), read_words(request.bad_words)
         end_token_ids = self._read_end_tokens(request.end_id, guide, stop_words)
@@ -90,6 +92,7 @@ class Preparer:
         return PreparedRequest(
             request=request,
             request_id=next(self._request_ids),
+            share=share,
             cache=self._read_cache_scope(request, tenant, prompt),
             prompt=prompt,
             echo=self._read_echo(request),
@@ -127,10 +130,8 @@ class Preparer:
         sampling = read_sampling(request, self._tokenizer)
         if (last := max(sampling.get("logit_bias", ()), default=0)) >= self._runtime.num_logits:
             raise RequestError(f"`logit_bias` names the token {last}, which the model lacks.")
-        # NVIDIA's default of 1 asks nothing of a guide that has no empty text.
-        min_tokens = sampling.pop("min_tokens", 0) if guide else 0
-        if guide and min_tokens and (min_tokens > 1 or guide.guide.matches("")):
-            raise RequestError("`min_tokens` cannot go with a guide, which ends the reply itself.")
+        if guide:
+            sampling.pop("min_tokens", None)
         return sampling
 
     def _read_end_tokens(

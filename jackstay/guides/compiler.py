@@ -1,19 +1,31 @@
-"""Compiles guides for one tokenizer, so that a heavy guide delays no light one."""
+"""Compiles guides for one tokenizer, and checks texts against them.
+
+The methods that take a `Level` are tasks for `scheduler.Scheduler`. They decide what is safe to do
+in this process, and leave the rest to a worker.
+"""
 
 import threading
+import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any, Protocol, cast, get_args
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, get_args
 
-from jackstay.errors import GuideError
-from jackstay.guides.cache import SharedCache
+from cachetools import LRUCache
+
+from jackstay.errors import CheckFailedError, GuideError
 from jackstay.guides.compiled import CompiledGuide, Matcher
 from jackstay.guides.engines.native import STACK_BYTES, call_native
 from jackstay.guides.engines.vocabulary import Vocabulary
 from jackstay.guides.guide import Guide
-from jackstay.guides.limits import MAX_COMPILE_S, OutOfTimeError, time_limit
+from jackstay.guides.limits import (
+    MAX_COMPILE_S,
+    SliceOverError,
+    reserve_time,
+    time_limit,
+)
+from jackstay.guides.scheduler import Level, Task, run_unscheduled
 from jackstay.guides.translation import GrammarEngine, Keyword, Translation
 from jackstay.guides.worker import Worker
 
@@ -25,10 +37,8 @@ _MAX_CACHED_GUIDES = 1024
 _MAX_CACHED_BYTES = 128 * 2**20
 _BYTES_PER_CHAR = 100
 """Roughly what a validator and a matcher keep for each character of a guide and its grammar."""
-
-# Reading and translating hold the GIL, which the decode loop needs. Past these, a worker does it.
-_MAX_LIGHT_CHARS = 256 * 2**10
-_MAX_LIGHT_S = 0.06
+_ENGINE_S_PER_CHAR = 1e-6
+"""Roughly what llguidance needs to compile a grammar, for each of its characters."""
 _RUNTIME_STACK_BYTES = 6 * 2**20
 """Somewhat less than the 8 MiB of the thread on which TensorRT-LLM compiles."""
 
@@ -41,6 +51,8 @@ class _Compiled:
     unmasked: tuple[Keyword, ...]
     new_matcher: Callable[[], Matcher]
     vocabulary: Vocabulary
+    check_setup_s: float
+    """How long a final check may spend in native code before it reads the text."""
 
     @property
     def is_exact(self) -> bool:
@@ -70,6 +82,13 @@ class _Adapter(Protocol):
     def compile(self, grammar: str, is_split: bool) -> Callable[[], Matcher]: ...
 
 
+class _Trial(NamedTuple):
+    """A grammar that a worker has compiled within the limits, so that this process can too."""
+
+    translation: Translation
+    seconds: float
+
+
 class Compiler:
     """Thread-safe. With `as_text`, the runtime compiles `CompiledGuide.grammar` again itself."""
 
@@ -93,12 +112,16 @@ class Compiler:
         is_always_needed = self.engines[0] == "xgrammar"
         max_idle_s = None if is_always_needed else _MAX_IDLE_S
         self._workers = {
-            engine: Worker(_load_trial, engine, self.vocabulary, as_text, max_idle_s=max_idle_s)
+            engine: Worker(_Sandbox, engine, self.vocabulary, as_text, max_idle_s=max_idle_s)
             for engine in self.engines
         }
         self._adapters: dict[GrammarEngine, _Adapter] = {}
         self._adapter_locks = {engine: threading.Lock() for engine in self.engines}
-        self._cache = SharedCache[_Compiled | str](_MAX_CACHED_GUIDES, _MAX_CACHED_BYTES)
+        self._cache = LRUCache[tuple[Guide, GrammarEngine], tuple[_Compiled | str, int]](
+            _MAX_CACHED_BYTES, getsizeof=lambda entry: entry[1]
+        )
+        self._cache_lock = threading.Lock()
+        _ = Guide.json().parsed  # No request's time slice should pay for the imports.
         if is_always_needed:
             self._workers["xgrammar"].start()
         else:
@@ -122,60 +145,105 @@ class Compiler:
         for worker in self._workers.values():
             worker.close()
 
-    def cached(self, guide: Guide, engine: str = "auto") -> CompiledGuide | None:
-        """What `compile` would return at once, if anything."""
-        outcome = self._cache.peek((guide, engine))
-        return outcome if isinstance(outcome, _Compiled) else None
-
     def compile(self, guide: Guide, engine: str = "auto") -> CompiledGuide:
         """Blocks. A refusal is cached too."""
-        engines = tuple(each for each in self.engines if engine in ("auto", each))
-        if not engines:
-            state = (
-                "not available on this backend" if engine in get_args(GrammarEngine) else "unknown"
-            )
-            choices = " or ".join(("auto", *self.engines))
-            raise GuideError(f"the grammar engine {engine[:50]!r} is {state}; use {choices}")
-        outcome = self._cache.get((guide, engine), partial(self._compile, guide, engines))
+        return self.cached(guide, engine) or run_unscheduled(self.make_compile_task(guide, engine))
+
+    def cached(self, guide: Guide, engine: str = "auto") -> CompiledGuide | None:
+        """What `compile` would return or raise at once, if anything."""
+        key = guide, self._choose_engine(guide, engine)
+        with self._cache_lock:
+            outcome, _ = self._cache.get(key, (None, 0))
         if isinstance(outcome, str):
             raise GuideError(outcome)
         return outcome
 
-    def _compile(
-        self, guide: Guide, engines: tuple[GrammarEngine, ...]
-    ) -> tuple[_Compiled | str, int]:
-        try:
-            engine, (grammar, unmasked, is_split) = self._translate(guide, engines)
-            load = cache(partial(self._load_grammar, engine, grammar, is_split))
-            # A runtime that takes the text makes its own matchers: spare it xgrammar's import.
-            if engine == "llguidance" or not self._as_text:
-                load()
-            _ = guide.parsed
-        except GuideError as error:
-            return str(error), len(guide.source)
-        compiled = _Compiled(guide, engine, grammar, unmasked, lambda: load()(), self.vocabulary)
-        return compiled, (len(guide.source) + len(grammar)) * _BYTES_PER_CHAR
+    def make_compile_task(self, guide: Guide, engine: str = "auto") -> Task[CompiledGuide]:
+        chosen = self._choose_engine(guide, engine)
+        translation: Translation | None = None
 
-    def _translate(
-        self, guide: Guide, engines: tuple[GrammarEngine, ...]
-    ) -> tuple[GrammarEngine, Translation]:
-        """A grammar that is safe to compile in this process."""
-        if guide.kind == "lark":
-            if "llguidance" not in engines:
-                raise GuideError("a lark guide needs llguidance, but xgrammar is in use; send EBNF")
-            # It reaches llguidance as it was written, so nothing of ours bounds its cost.
-            return "llguidance", self._workers["llguidance"].run(guide)
-        engine, job = engines[0], cast(Guide | Translation, guide)
-        if len(guide.source) <= _MAX_LIGHT_CHARS:
-            with suppress(OutOfTimeError), time_limit(_MAX_LIGHT_S):
-                job = guide.parsed.translate(engine)
-        if (
-            engine == "llguidance"
-            and isinstance(job, Translation)
-            and (_is_small(job.grammar) or not self._as_text)
-        ):
-            return engine, job
-        return engine, self._workers[engine].run(job)
+        def task(level: Level) -> CompiledGuide:
+            nonlocal translation
+            try:
+                if level.uses_worker:
+                    job = partial(_Sandbox.try_out, source=translation or guide)
+                    trial = self._workers[chosen].run(job, level.slice_s)
+                else:
+                    translation = translation or _translate(guide, chosen)
+                    if self._needs_trial(guide, chosen, translation):
+                        raise SliceOverError
+                    reserve_time(len(translation.grammar) * _ENGINE_S_PER_CHAR)
+                    trial = _Trial(translation, 0)
+                compiled = self._load(guide, chosen, trial)
+            except GuideError as error:
+                self._remember(guide, chosen, str(error))
+                raise
+            self._remember(guide, chosen, compiled)
+            return compiled
+
+        return task
+
+    def check(self, compiled: CompiledGuide, text: str, level: Level) -> None:
+        """The final check. Raises `CheckFailedError`."""
+        assert isinstance(compiled, _Compiled)
+        if not level.uses_worker:
+            reserve_time(compiled.check_setup_s)
+            return compiled.guide.check(text)
+        job = partial(_Sandbox.check, guide=compiled.guide, text=text)
+        try:
+            self._workers[self.engines[0]].run(job, level.slice_s)
+        except GuideError as error:
+            raise CheckFailedError(f"the text could not be checked: {error}") from None
+
+    def is_finished(self, compiled: CompiledGuide, token_ids: list[int], level: Level) -> bool:
+        """Whether nothing but an end token can follow. An engine cannot be interrupted here."""
+        if not level.uses_worker:
+            raise SliceOverError
+        job = partial(_Sandbox.is_finished, grammar=compiled.grammar, token_ids=token_ids)
+        return self._workers[compiled.engine].run(job, level.slice_s)
+
+    def _choose_engine(self, guide: Guide, asked: str) -> GrammarEngine:
+        engines = [each for each in self.engines if asked in ("auto", each)]
+        if not engines:
+            is_known = asked in get_args(GrammarEngine)
+            state = "not available on this backend" if is_known else "unknown"
+            choices = " or ".join(("auto", *self.engines))
+            raise GuideError(f"the grammar engine {asked[:50]!r} is {state}; use {choices}")
+        if guide.kind == "lark" and "llguidance" not in engines:
+            raise GuideError("a lark guide needs llguidance, but xgrammar is in use; send EBNF")
+        chosen = "llguidance" if guide.kind == "lark" else engines[0]
+        if not _is_installed(chosen):
+            raise GuideError(f"the grammar engine {chosen} is not installed: pip install {chosen}")
+        return chosen
+
+    def _needs_trial(self, guide: Guide, engine: GrammarEngine, translation: Translation) -> bool:
+        """Whether the engine could hang or crash on a grammar, with no limit of ours in the way."""
+        return (
+            engine == "xgrammar"
+            or guide.kind == "lark"
+            or translation.is_split
+            or (self._as_text and not _is_small(translation.grammar))
+        )
+
+    def _load(self, guide: Guide, engine: GrammarEngine, trial: _Trial) -> _Compiled:
+        grammar, unmasked, is_split = trial.translation
+        load = cache(partial(self._load_grammar, engine, grammar, is_split))
+        # A runtime that takes the text makes its own matchers: spare it xgrammar's import.
+        if engine == "llguidance" or not self._as_text:
+            load()
+        # llguidance is also Lark's final check, for which it compiles the grammar again.
+        setup_s = trial.seconds if guide.kind == "lark" else 0
+        return _Compiled(
+            guide, engine, grammar, unmasked, lambda: load()(), self.vocabulary, setup_s
+        )
+
+    def _remember(self, guide: Guide, engine: GrammarEngine, outcome: _Compiled | str) -> None:
+        size = len(guide.source)
+        if isinstance(outcome, _Compiled):
+            size = (size + len(outcome.grammar)) * _BYTES_PER_CHAR
+        size = min(max(size, _MAX_CACHED_BYTES // _MAX_CACHED_GUIDES), _MAX_CACHED_BYTES)
+        with self._cache_lock:
+            self._cache[guide, engine] = outcome, size
 
     def _load_grammar(
         self, engine: GrammarEngine, grammar: str, is_split: bool
@@ -192,6 +260,47 @@ class Compiler:
             return self._adapters[engine]
 
 
+class _Sandbox:
+    """The compiler's side of a worker process."""
+
+    def __init__(self, engine: GrammarEngine, vocabulary: Vocabulary, as_text: bool) -> None:
+        self._engine = engine
+        self._adapter = _make_adapter(engine, vocabulary, as_text)
+        # Less stack than the real compilation will have, so that what survives this is safe.
+        self._stack_bytes = _RUNTIME_STACK_BYTES if as_text else STACK_BYTES // 2
+        _ = Guide.json().parsed  # Import once, and not in every job.
+
+    def try_out(self, source: Guide | Translation) -> _Trial:
+        start = time.process_time()
+        translation = _translate(source, self._engine) if isinstance(source, Guide) else source
+        self._compile(translation.grammar, translation.is_split)
+        return _Trial(translation, time.process_time() - start)
+
+    def check(self, guide: Guide, text: str) -> None:
+        guide.check(text)
+
+    def is_finished(self, grammar: str, token_ids: list[int]) -> bool:
+        matcher = self._compile(grammar, is_split=True)()
+        if matcher.count_allowed(token_ids) < len(token_ids):
+            return False
+        matcher.consume(token_ids)
+        return matcher.is_finished()
+
+    def _compile(self, grammar: str, is_split: bool) -> Callable[[], Matcher]:
+        compile_ = partial(self._adapter.compile, grammar, is_split)
+        return call_native(compile_, self._stack_bytes, niceness=0)
+
+
+def _translate(guide: Guide, engine: GrammarEngine) -> Translation:
+    with time_limit(MAX_COMPILE_S):
+        return guide.parsed.translate(engine)
+
+
+@cache
+def _is_installed(package: str) -> bool:
+    return find_spec(package) is not None
+
+
 def _is_small(grammar: str) -> bool:
     """Whether it is too small to fill an ordinary stack, or to take long."""
     return len(grammar) < 2**16 and grammar.count("\n") < 200
@@ -205,20 +314,3 @@ def _make_adapter(engine: GrammarEngine, vocabulary: Vocabulary, as_text: bool) 
     from jackstay.guides.engines.xgrammar import XGrammarEngine
 
     return XGrammarEngine(vocabulary)
-
-
-def _load_trial(
-    engine: GrammarEngine, vocabulary: Vocabulary, as_text: bool
-) -> Callable[[Guide | Translation], Translation]:
-    adapter = _make_adapter(engine, vocabulary, as_text)
-    # Less stack than the real compilation will have, so that what survives this is safe.
-    stack_bytes = _RUNTIME_STACK_BYTES if as_text else STACK_BYTES // 2
-
-    def try_out(job: Guide | Translation) -> Translation:
-        with time_limit(MAX_COMPILE_S):
-            translation = job.parsed.translate(engine) if isinstance(job, Guide) else job
-        compile_ = partial(adapter.compile, translation.grammar, translation.is_split)
-        call_native(compile_, stack_bytes, niceness=0)
-        return translation
-
-    return try_out

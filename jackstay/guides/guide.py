@@ -12,6 +12,7 @@ from jackstay.guides.limits import (
     MAX_COMPILE_S,
     MAX_GUIDE_BYTES,
     compute_time_left_s,
+    reserve_time,
     time_limit,
 )
 
@@ -19,6 +20,11 @@ if TYPE_CHECKING:
     from jackstay.guides.kinds import ParsedGuide
 
 Kind = Literal["json", "json_schema", "regex", "ebnf_grammar", "lark", "choice"]
+
+# The JSON libraries cannot be interrupted. They parse in linear time, and may then compare every
+# part of a text with every part of a schema.
+_PARSE_S_PER_CHAR = 1e-7
+_COMPARE_S = 1e-10
 
 _INSTRUCTIONS: dict[Kind, str] = {
     "json": "Answer with JSON only.",
@@ -104,12 +110,14 @@ class Guide:
         """The parsed source, from which both the masks and the final check are made."""
         from jackstay.guides.kinds import parse_guide
 
+        reserve_time(len(self.source) * _PARSE_S_PER_CHAR)
         with time_limit(MAX_COMPILE_S):
             return parse_guide(self.kind, self.source, self.extra_properties)
 
     def check(self, text: str) -> None:
         """The final check: raise `CheckFailedError`, naming what the text breaks."""
         parsed = self.parsed
+        reserve_time(len(text) * (_PARSE_S_PER_CHAR + len(self.source) * _COMPARE_S))
         try:
             text.encode()
             with time_limit(MAX_CHECK_S):

@@ -1,4 +1,8 @@
-"""How much a guide may ask of the server."""
+"""How much a guide may ask of the server, and how work on a guide is interrupted.
+
+Two clocks run. A `time_limit` belongs to the guide: passing it is a refusal. A `TimeSlice` belongs
+to the scheduler: passing it says nothing about the guide, only that the work must go on elsewhere.
+"""
 
 import itertools
 import math
@@ -22,12 +26,40 @@ MAX_CHECK_S = 2.0
 """Processor time for checking one text."""
 
 _TICKS_PER_CHECK = 256
-_deadline: ContextVar[float] = ContextVar("deadline", default=math.inf)
-_ticks = itertools.count()
 
 
 class OutOfTimeError(GuideError):
     """The work would take longer than it was given."""
+
+
+class SliceOverError(Exception):
+    """The work was interrupted by its `TimeSlice`, and has no result."""
+
+
+class TimeSlice:
+    """Processor time for the thread that enters it. Any thread may end it early."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._end = math.inf
+        self.is_over = False
+
+    def __enter__(self) -> None:
+        self._end = time.thread_time() + self._seconds
+        self._token = _slice.set(self)
+
+    def __exit__(self, *_: object) -> None:
+        _slice.reset(self._token)
+
+    def compute_left_s(self, now: float) -> float:
+        if now > self._end:
+            self.is_over = True
+        return -math.inf if self.is_over else self._end - now
+
+
+_deadline: ContextVar[float] = ContextVar("deadline", default=math.inf)
+_slice: ContextVar[TimeSlice | None] = ContextVar("slice", default=None)
+_ticks = itertools.count()
 
 
 @contextmanager
@@ -40,19 +72,38 @@ def time_limit(seconds: float) -> Iterator[None]:
         raise GuideError("the guide is nested too deeply") from None
     finally:
         _deadline.reset(token)
+        # A library may have turned the interruption into a verdict, which must not be believed.
+        if (time_slice := _slice.get()) and time_slice.is_over:
+            raise SliceOverError
+
+
+def compute_slice_left_s() -> float:
+    time_slice = _slice.get()
+    return time_slice.compute_left_s(time.thread_time()) if time_slice else math.inf
 
 
 def compute_time_left_s() -> float:
-    return _deadline.get() - time.thread_time()
+    """By whichever clock ends first."""
+    now, time_slice = time.thread_time(), _slice.get()
+    return min(_deadline.get() - now, time_slice.compute_left_s(now) if time_slice else math.inf)
+
+
+def reserve_time(seconds: float) -> None:
+    """Call before native code that cannot be interrupted, with the most that it may take."""
+    if (time_slice := _slice.get()) and compute_slice_left_s() < seconds:
+        time_slice.is_over = True
+        raise SliceOverError
 
 
 def run_out_of_time() -> None:
     """Mark the time as spent, for whoever set the limit to see even if an error is swallowed."""
     _deadline.set(-math.inf)
+    reserve_time(math.inf)
 
 
 def check_time() -> None:
     if compute_time_left_s() < 0:
+        reserve_time(0)
         raise OutOfTimeError("the guide is too complex: it passes the limit on processor time")
 
 

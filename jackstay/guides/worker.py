@@ -1,10 +1,12 @@
 """Runs work that a guide could make endless in a process of its own, which can be killed.
 
-One idle parent loads what every job needs, once, and forks a child per job. So a job starts in
-milliseconds, waits for no other, and its death costs nothing.
+One idle parent loads what every job needs, once, and forks for each job. So a job starts in
+milliseconds, waits for no other, and its death costs nothing. `multiprocessing` cannot start that
+parent: it would import the caller's main script again.
 """
 
 import contextlib
+import math
 import os
 import pickle
 import resource
@@ -15,71 +17,91 @@ import sys
 import sysconfig
 import threading
 from collections.abc import Callable, Iterator
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import psutil
 
-from jackstay.errors import GuideError, JackstayError, ServerError, UnavailableError
-from jackstay.guides.limits import MAX_COMPILE_BYTES, MAX_COMPILE_S
+from jackstay.errors import GuideError, JackstayError, UnavailableError
+from jackstay.guides.limits import MAX_COMPILE_BYTES, MAX_COMPILE_S, SliceOverError, check_time
 
-_MAX_QUICK_S = 0.5
-"""A job that has computed for longer is slow: it is paused until it gets one of a few turns."""
-_MAX_SLOW_RUNNING = 2
-_MAX_SLOW_JOBS = 16
-_QUICK_NICENESS, _SLOW_NICENESS = 10, 15
-_MAX_WAIT_S = 300.0
+_T = TypeVar("_T")
+
+_SLICE_NICENESS, _UNSLICED_NICENESS = 10, 15
 _POLL_S = 0.05
+_OWN_FAULTS = {signal.SIGPROF, signal.SIGABRT, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL}
+"""The signals that a job brings on itself. Any other came from outside."""
+
+
+class _Death(NamedTuple):
+    signal: int
 
 
 class Worker:
-    """`load(*arguments)` runs once, in the other process, and returns the function for jobs."""
+    """`load(*arguments)` runs once, in the other process. Each job gets what it returned."""
 
     def __init__(
         self,
-        load: Callable[..., Callable[..., Any]],
+        load: Callable[..., Any],
         *arguments: Any,
         limit_s: float = MAX_COMPILE_S,
         max_idle_s: float | None = None,
     ) -> None:
         """After `max_idle_s` without a job, the process gives its memory back until the next."""
-        self._setup = (load, arguments, limit_s)
+        self._setup = (load, arguments)
         self._limit_s, self._max_idle_s = limit_s, max_idle_s
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
         self._control: socket.socket | None = None
         self._num_jobs = 0
         self._idle_timer: threading.Timer | None = None
-        self._slow_jobs = threading.Semaphore(_MAX_SLOW_JOBS)
-        self._slow_turns = threading.Semaphore(_MAX_SLOW_RUNNING)
+        self._is_closed = False
 
     def start(self) -> None:
-        with self._lock:
+        with self._lock, contextlib.suppress(BrokenPipeError):
             self._connect()
 
-    def run(self, job: Any) -> Any:
+    def run(self, job: Callable[[Any], _T], slice_s: float = math.inf) -> _T:
+        """Raises `SliceOverError` after `slice_s`, and `GuideError` if the job is to blame."""
+        is_sliced = slice_s < self._limit_s
+        niceness = _SLICE_NICENESS if is_sliced else _UNSLICED_NICENESS
+        message = pickle.dumps((job, min(slice_s, self._limit_s), niceness))
+        for _ in range(2):
+            match self._exchange(message):
+                case _Death(signal.SIGPROF) if is_sliced:
+                    raise SliceOverError
+                case _Death(number) if number in _OWN_FAULTS:
+                    raise GuideError(
+                        "the guide is too complex: it crashed its process, or passed the limit "
+                        f"of {self._limit_s:g} seconds or {MAX_COMPILE_BYTES >> 20} MiB"
+                    )
+                case _Death():
+                    continue
+                case JackstayError() as error:
+                    raise error
+                case result:
+                    return result
+        raise UnavailableError("the process that works on guides was killed, or could not start")
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+            self._stop()
+
+    def _exchange(self, message: bytes) -> Any:
+        """Closing the connection, as any exception here does, ends the job."""
         ours, theirs = socket.socketpair()
         with Connection(ours.detach()) as connection, self._keep_alive():
             try:
                 with theirs, self._lock:
                     socket.send_fds(self._connect(), [b"j"], [theirs.fileno()])
-                pid = connection.recv()
+                connection.send_bytes(message)
+                while not connection.poll(_POLL_S):
+                    check_time()
+                return connection.recv()
             except (EOFError, OSError):
-                raise ServerError("the process that compiles guides failed to start") from None
-            try:
-                child = psutil.Process(pid)
-                connection.send(job)
-                self._wait(child, connection)
-                outcome = connection.recv()
-            except (EOFError, OSError, psutil.Error):
-                raise GuideError(
-                    "the guide is too complex: compiling it crashed, or passed the limit of "
-                    f"{self._limit_s:g} seconds or {MAX_COMPILE_BYTES >> 20} MiB"
-                ) from None
-        if isinstance(outcome, JackstayError):
-            raise outcome
-        return outcome
+                return _Death(signal.SIGKILL)
 
     @contextlib.contextmanager
     def _keep_alive(self) -> Iterator[None]:
@@ -102,33 +124,9 @@ class Worker:
             if not self._num_jobs:
                 self._stop()
 
-    def _wait(self, child: psutil.Process, connection: Connection) -> None:
-        """Until the child has answered or died."""
-        with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError):
-            while sum(child.cpu_times()[:2]) < _MAX_QUICK_S:
-                if connection.poll(_POLL_S):
-                    return
-            if self._slow_jobs.acquire(blocking=False):
-                try:
-                    child.suspend()
-                    for thread in child.threads():
-                        os.setpriority(
-                            os.PRIO_PROCESS, thread.id, max(child.nice(), _SLOW_NICENESS)
-                        )
-                    with self._slow_turns:
-                        child.resume()
-                        if connection.poll(_MAX_WAIT_S):
-                            return
-                finally:
-                    self._slow_jobs.release()
-            child.kill()
-            raise UnavailableError("the server is too busy to compile so large a guide; try again")
-
-    def close(self) -> None:
-        with self._lock:
-            self._stop()
-
     def _connect(self) -> socket.socket:
+        if self._is_closed:
+            raise UnavailableError("the server is shutting down")
         if self._process and self._control and self._process.poll() is None:
             return self._control
         self._stop()
@@ -157,7 +155,7 @@ class Worker:
     def _stop(self) -> None:
         if self._process and self._control:
             self._control.close()
-            if self._process.poll() is None:
+            with contextlib.suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
         self._process = self._control = None
@@ -173,36 +171,51 @@ def _find_python() -> str:
 def serve(control_fd: int) -> None:
     """The other process. It ends, with its jobs, when the one that started it goes away."""
     control = socket.socket(fileno=control_fd)
-    load, arguments, limit_s = pickle.load(sys.stdin.buffer)
-    handle = load(*arguments)
+    load, arguments = pickle.load(sys.stdin.buffer)
+    loaded = load(*arguments)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     with contextlib.suppress(ConnectionError):
         while fds := socket.recv_fds(control, 1, 1)[1]:
             if os.fork() == 0:
                 try:
                     control.close()
-                    _run_job(handle, Connection(fds[0]), limit_s)
+                    _supervise(loaded, Connection(fds[0]))
                 finally:
                     os._exit(0)
             os.close(fds[0])
     os.killpg(0, signal.SIGKILL)
 
 
-def _run_job(handle: Callable[..., Any], connection: Connection, limit_s: float) -> None:
-    connection.send(os.getpid())
-    job = connection.recv()
-    os.nice(_QUICK_NICENESS)
+def _supervise(loaded: Any, caller: Connection) -> None:
+    """Forks once more: only a job's parent can tell which signal ended it."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    message = caller.recv_bytes()
+    reader, writer = Pipe(duplex=False)
+    if (pid := os.fork()) == 0:
+        caller.close()
+        writer.send(_run_job(loaded, *pickle.loads(message)))
+        return
+    writer.close()
+    if caller in wait([caller, reader]):
+        os.kill(pid, signal.SIGKILL)
+    with contextlib.suppress(EOFError, OSError):
+        caller.send_bytes(reader.recv_bytes())
+    if os.WIFSIGNALED(status := os.waitpid(pid, 0)[1]):
+        caller.send(_Death(os.WTERMSIG(status)))
+
+
+def _run_job(loaded: Any, job: Callable[[Any], Any], limit_s: float, niceness: int) -> Any:
+    os.nice(niceness)
     max_bytes = psutil.Process().memory_info().vms + MAX_COMPILE_BYTES
     resource.setrlimit(resource.RLIMIT_AS, (max_bytes, max_bytes))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     # Nothing handles this signal, so it ends the process even in the middle of native code.
     signal.setitimer(signal.ITIMER_PROF, limit_s)
     try:
-        outcome = handle(job)
+        return job(loaded)
     except JackstayError as error:
-        outcome = error
+        return error
     except MemoryError:
-        return
-    except Exception as error:
-        outcome = GuideError(f"the guide cannot be compiled: {error!r}")
-    connection.send(outcome)
+        os.abort()
+    except BaseException as error:  # A panic in Rust is no `Exception`.
+        return GuideError(f"the guide cannot be used: {error!r}")

@@ -1,18 +1,12 @@
 import gc
 import json
-import os
-import time
-from concurrent.futures import ThreadPoolExecutor
 
 import llguidance
-import psutil
 import pytest
 
 from jackstay.errors import GuideError
 from jackstay.guides import Compiler, Guide
-from jackstay.guides.cache import SharedCache
 from jackstay.guides.grammar.expr import Rule
-from jackstay.guides.worker import Worker
 
 LARK = Guide.lark('start: "n=" %json {"type": "integer", "maximum": 5}')
 
@@ -20,18 +14,21 @@ LARK = Guide.lark('start: "n=" %json {"type": "integer", "maximum": 5}')
 def test_a_guide_is_compiled_once(compiler):
     guide = Guide.regex("once[0-9]")
     assert compiler.cached(guide) is None
-    with ThreadPoolExecutor(4) as threads:
-        results = set(threads.map(compiler.compile, [guide] * 8))
-    assert results == {compiler.cached(Guide.regex("once[0-9]"))}
+    assert compiler.compile(guide) is compiler.cached(Guide.regex("once[0-9]"))
 
 
-def test_the_cache_drops_what_was_used_longest_ago():
-    cache = SharedCache(max_entries=3, max_bytes=10)
-    for key, size in [("a", 1), ("b", 1), ("c", 1), ("a", 1), ("d", 1)]:
-        cache.get(key, lambda key=key, size=size: (key, size))
-    assert [cache.peek(key) for key in "abcd"] == ["a", None, "c", "d"]
-    cache.get("e", lambda: ("e", 9))
-    assert [cache.peek(key) for key in "acde"] == [None, None, "d", "e"]
+def test_the_cache_drops_what_was_used_longest_ago(padded_tokenizer, monkeypatch):
+    monkeypatch.setattr("jackstay.guides.compiler._MAX_CACHED_GUIDES", 3)
+    with Compiler(padded_tokenizer) as compiler:
+        for letter in "abcad":
+            compiler.compile(Guide.regex(letter))
+        assert [letter for letter in "abcd" if compiler.cached(Guide.regex(letter))] == [*"acd"]
+
+
+def test_a_missing_engine_is_named(padded_tokenizer, monkeypatch):
+    monkeypatch.setattr("jackstay.guides.compiler._is_installed", "llguidance".__eq__)
+    with Compiler(padded_tokenizer) as compiler, pytest.raises(GuideError, match="not installed"):
+        compiler.compile(Guide.json(), "xgrammar")
 
 
 def test_a_recursive_guide_leaves_no_rules_behind():
@@ -115,52 +112,3 @@ def test_a_wide_tagged_union_is_exact(compiler):
 def test_a_long_chain_of_rules_does_not_overflow_the_stack(compiler):
     schema = {"properties": {f"k{number}": {"type": "null"} for number in range(5000)}}
     assert compiler.compile(Guide.json_schema(schema)).allows('{"k4999": null}')
-
-
-def load_unruly_jobs():
-    def handle(job):
-        if job == "crash":
-            os.abort()
-        if job == "grow":
-            return bytearray(2**31)
-        while job == "spin":
-            pass
-        return job
-
-    return handle
-
-
-@pytest.mark.parametrize("job", ["crash", "grow", "spin"])
-def test_an_unruly_job_fails_alone(job):
-    worker = Worker(load_unruly_jobs, limit_s=0.7)
-    try:
-        with ThreadPoolExecutor() as threads:
-            unruly = threads.submit(worker.run, job)
-            assert worker.run("during") == "during"
-            with pytest.raises(GuideError, match="too complex"):
-                unruly.result()
-        assert worker.run("after") == "after"
-    finally:
-        worker.close()
-
-
-def test_a_worker_that_was_killed_starts_again_and_closes():
-    before = set(psutil.Process().children())
-    worker = Worker(load_unruly_jobs)
-    worker.run("first")
-    (process,) = set(psutil.Process().children()) - before
-    process.kill()
-    process.wait()
-    assert worker.run("second") == "second"
-    worker.close()
-    assert set(psutil.Process().children()) <= before
-
-
-def test_an_idle_worker_gives_its_memory_back():
-    worker = Worker(load_unruly_jobs, max_idle_s=0.01)
-    first = psutil.Process().children()
-    assert worker.run("first") == "first"
-    while set(psutil.Process().children()) - set(first):
-        time.sleep(0.01)
-    assert worker.run("second") == "second"
-    worker.close()

@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 from jackstay.errors import GuideError
 from jackstay.guides.engines.native import STACK_BYTES, call_native
 from jackstay.guides.engines.vocabulary import Vocabulary, is_set
+from jackstay.guides.limits import check_time
 
+_BYTES_BETWEEN_CLOCK_CHECKS = 32
 # The limits per step bound how long one sequence can hold up the batch, and stay the library's.
 _make_limits = partial(
     LLParserLimits,
@@ -121,7 +123,10 @@ def _compile_for_bytes(grammar: str) -> Callable[[], LLGuidanceMatcher]:
 def find_lark_mismatch(grammar: str, text: str) -> int | None:
     """The byte at which the text leaves the grammar, or None if it is a whole sentence."""
     matcher, data = _compile_for_bytes(grammar)(), text.encode()
-    if (count := matcher.count_allowed(data)) < len(data):
-        return count
-    matcher.consume(data)
+    for start in range(0, len(data), _BYTES_BETWEEN_CLOCK_CHECKS):
+        check_time()
+        part = data[start : start + _BYTES_BETWEEN_CLOCK_CHECKS]
+        if (count := matcher.count_allowed(part)) < len(part):
+            return start + count
+        matcher.consume(part)
     return None if matcher.can_end() else len(data)

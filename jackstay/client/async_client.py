@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, Iterable
+import math
+import secrets
+from collections.abc import AsyncGenerator, Iterable, Sized
 from contextlib import aclosing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, Unpack, overload
@@ -17,9 +19,10 @@ from tenacity import (
 
 from jackstay.client.concurrency import DEFAULT_CONCURRENCY, for_each
 from jackstay.client.outputs import read_output
+from jackstay.client.progress import progress_bar
 from jackstay.client.replies import AsyncStream, Reply
 from jackstay.client.requests import Options, Prompt, build_request
-from jackstay.client.transports import open_transport
+from jackstay.client.transports import Transport, open_transport
 from jackstay.errors import JackstayError, RequestError, UnavailableError
 from jackstay.guides import Guide
 from jackstay.types import Output, Request
@@ -50,6 +53,9 @@ class AsyncClient:
         max_retries: Further attempts while the server is unreachable or full.
     """
 
+    shows_progress = False
+    """The default of `progress`."""
+
     def __init__(
         self,
         url: str | None = None,
@@ -60,7 +66,15 @@ class AsyncClient:
         timeout_s: float = DEFAULT_TIMEOUT_S,
         max_retries: int = DEFAULT_MAX_RETRIES,
     ) -> None:
-        self._transport = open_transport(url, api_key, model=model, ca_file=ca_file)
+        transport = open_transport(url, api_key, model=model, ca_file=ca_file)
+        self._attach(transport, timeout_s, max_retries)
+
+    def _attach(
+        self, transport: Transport, timeout_s: float, max_retries: int = DEFAULT_MAX_RETRIES
+    ) -> None:
+        self._transport = transport
+        # With it this client's requests share the cache with each other, and with no one else's.
+        self._cache_salt = secrets.token_urlsafe(16)
         self._defaults = Options(timeout_s=timeout_s)
         self._retrying = AsyncRetrying(
             retry=retry_if_exception_type(UnavailableError),
@@ -79,9 +93,21 @@ class AsyncClient:
     async def generate(
         self, prompt: Prompt, output: Guide | None, **options: Unpack[Options]
     ) -> Any: ...
-    async def generate(self, prompt: Prompt, output: Any = str, **options: Unpack[Options]) -> Any:
-        """The answer to `prompt`, as a value of type `output`."""
-        return (await self.reply(prompt, output, **options)).value
+    @overload
+    async def generate(
+        self, prompt: Prompt, output: TypeForm[T], *, n: int, **options: Unpack[Options]
+    ) -> list[T]: ...
+    @overload
+    async def generate(
+        self, prompt: Prompt, output: Guide | None = None, *, n: int, **options: Unpack[Options]
+    ) -> list[Any]: ...
+    async def generate(
+        self, prompt: Prompt, output: Any = str, *, n: int | None = None, **options: Unpack[Options]
+    ) -> Any:
+        """The answer to `prompt`, as a value of type `output`. With `n`, a list of so many."""
+        if n is None:
+            return (await self.reply(prompt, output, **options)).value
+        return [reply.value for reply in await self.reply(prompt, output, n=n, **options)]
 
     @overload
     async def reply(
@@ -91,13 +117,44 @@ class AsyncClient:
     async def reply(
         self, prompt: Prompt, output: Guide | None = None, **options: Unpack[Options]
     ) -> Reply[Any]: ...
+    @overload
     async def reply(
-        self, prompt: Prompt, output: Any = None, **options: Unpack[Options]
-    ) -> Reply[Any]:
+        self, prompt: Prompt, output: TypeForm[T], *, n: int, **options: Unpack[Options]
+    ) -> list[Reply[T]]: ...
+    @overload
+    async def reply(
+        self, prompt: Prompt, output: Guide | None = None, *, n: int, **options: Unpack[Options]
+    ) -> list[Reply[Any]]: ...
+    async def reply(
+        self,
+        prompt: Prompt,
+        output: Any = None,
+        *,
+        n: int | None = None,
+        **options: Unpack[Options],
+    ) -> Any:
         """Like `generate`, with the text, the reasoning and the token counts beside the value."""
         wanted = read_output(output)
-        request = build_request(prompt, wanted.guide, self._defaults | options)
-        return Reply.join(await self._retrying.copy()(self._collect, request), wanted)
+        options = self._defaults | options
+        request = build_request(prompt, wanted.guide, options, num_return_sequences=n)
+        sequences = await self._retrying.copy()(self._collect, request)
+        replies = [Reply.join(outputs, wanted, request) for outputs in sequences]
+        return replies[0] if n is None else replies
+
+    async def score(
+        self, prompt: Prompt, options: Iterable[str], **settings: Unpack[Options]
+    ) -> dict[str, float]:
+        """The probability that the model answers with each whole option. They add up to 1."""
+        texts = [] if isinstance(options, str) else list(dict.fromkeys(options))
+        if not texts:
+            raise RequestError("score takes a list of one or more options")
+        request = build_request(prompt, None, self._defaults | settings, score_options=texts)
+        sequences = await self._retrying.copy()(self._collect, request)
+        logprobs = [outputs[-1].cum_log_probs for outputs in sequences]
+        best = max(logprobs)
+        weights = [math.exp(logprob - best) for logprob in logprobs]
+        total = sum(weights)
+        return {text: weight / total for text, weight in zip(texts, weights, strict=True)}
 
     @overload
     def stream(
@@ -113,7 +170,7 @@ class AsyncClient:
         """The reply's text as it is generated. It is tried again only until the first arrives."""
         wanted = read_output(output)
         request = build_request(prompt, wanted.guide, self._defaults | options, stream=True)
-        return AsyncStream(self._responses(request), wanted)
+        return AsyncStream(self._responses(request), wanted, request)
 
     @overload
     async def generate_many(
@@ -122,6 +179,7 @@ class AsyncClient:
         output: TypeForm[T],
         *,
         concurrency: int = ...,
+        progress: bool | None = ...,
         return_exceptions: Literal[False] = False,
         **options: Unpack[Options],
     ) -> list[T]: ...
@@ -132,6 +190,7 @@ class AsyncClient:
         output: TypeForm[T],
         *,
         concurrency: int = ...,
+        progress: bool | None = ...,
         return_exceptions: bool,
         **options: Unpack[Options],
     ) -> list[T | JackstayError]: ...
@@ -142,6 +201,7 @@ class AsyncClient:
         output: Guide | None = None,
         *,
         concurrency: int = ...,
+        progress: bool | None = ...,
         return_exceptions: bool = ...,
         **options: Unpack[Options],
     ) -> list[Any]: ...
@@ -151,12 +211,14 @@ class AsyncClient:
         output: Any = None,
         *,
         concurrency: int = DEFAULT_CONCURRENCY,
+        progress: bool | None = None,
         return_exceptions: bool = False,
         **options: Unpack[Options],
     ) -> list[Any]:
         """A value for each prompt, in order, with `concurrency` requests in flight.
 
         The first error cancels the rest, unless `return_exceptions` puts errors in the list.
+        `progress` shows a bar once the list has taken a few seconds.
         """
         if isinstance(prompts, str):
             raise RequestError("generate_many takes a list of prompts; see generate")
@@ -171,8 +233,12 @@ class AsyncClient:
                     error.add_note(f"in prompt {index}")
                     raise
                 values[index] = error
+            bar.update()
 
-        await for_each(enumerate(prompts), answer, concurrency)
+        total = len(prompts) if isinstance(prompts, Sized) else None
+        is_shown = self.shows_progress if progress is None else progress
+        with progress_bar(total, "prompts", is_shown) as bar:
+            await for_each(enumerate(prompts), answer, concurrency)
         return [values[index] for index in range(len(values))]
 
     async def is_ready(self) -> bool:
@@ -187,15 +253,25 @@ class AsyncClient:
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
 
-    async def _collect(self, request: Request) -> list[Output]:
-        return [piece async for pieces in self._transport.send(request) for piece in pieces]
+    async def _send(self, request: Request) -> AsyncGenerator[list[Output], None]:
+        if request.cache_salt is None and await self._transport.takes("cache_salt"):
+            request.cache_salt = self._cache_salt
+        return self._transport.send(request)
+
+    async def _collect(self, request: Request) -> list[list[Output]]:
+        """The outputs of each sequence."""
+        sequences: list[list[Output]] = [[] for _ in range(request.num_sequences)]
+        async for outputs in await self._send(request):
+            for output in outputs:
+                sequences[output.sequence_index].append(output)
+        return sequences
 
     async def _responses(self, request: Request) -> AsyncGenerator[list[Output], None]:
         async for attempt in self._retrying.copy():
             with attempt:
-                responses = self._transport.send(request)
+                responses = await self._send(request)
                 first = await anext(responses)
         async with aclosing(responses):
             yield first
-            async for pieces in responses:
-                yield pieces
+            async for outputs in responses:
+                yield outputs

@@ -22,9 +22,8 @@ async def for_each(
     async def work() -> None:
         for item in remaining:
             await handle(item)
-            await asyncio.sleep(
-                0
-            )  # Items that fail before they are sent never yield by themselves.
+            # An item that fails before it is sent never yields to the loop by itself.
+            await asyncio.sleep(0)
 
     try:
         async with asyncio.TaskGroup() as group:

@@ -1,12 +1,14 @@
 """What a client hands back: a whole reply, or a stream that ends in one."""
 
+import math
 from collections.abc import AsyncGenerator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Generic, Self, TypeVar
 
 from jackstay.client import background
-from jackstay.client.outputs import OutputType
-from jackstay.types import FinishReason, Output, join_outputs
+from jackstay.client.confidence import find_field_confidence
+from jackstay.client.outputs import OutputType, is_json
+from jackstay.types import FinishReason, Logprob, Output, Request, join_outputs
 
 T = TypeVar("T")
 
@@ -27,12 +29,18 @@ class Reply(Generic[T]):
     num_forced_tokens: int
     """Output tokens that the guide left no choice about."""
     num_attempts: int
+    confidence: float | None = None
+    """With `logprobs=True`: the model's probability of this text, among those that the guide allows."""
+    field_confidence: dict[str, float] | None = None
+    """Likewise for each value of a JSON reply, by JSON pointer such as "/address/city"."""
+    logprobs: list[Logprob] | None = field(default=None, repr=False)
 
     @classmethod
-    def join(cls, pieces: list[Output], output: OutputType) -> Self:
-        whole = join_outputs(pieces)
-        return cls(
-            value=output.parse(whole.text_output),
+    def join(cls, outputs: list[Output], wanted: OutputType, request: Request) -> Self:
+        """From the outputs of one sequence."""
+        whole = join_outputs(outputs)
+        reply = cls(
+            value=wanted.parse(whole.text_output),
             text=whole.text_output,
             reasoning=whole.reasoning_output,
             finish_reason=whole.finish_reason or "stop",
@@ -42,6 +50,15 @@ class Reply(Generic[T]):
             num_forced_tokens=whole.num_forced_tokens,
             num_attempts=whole.num_attempts,
         )
+        if not request.return_log_probs:
+            return reply
+        by_field = None
+        if is_json(wanted.guide):
+            by_field = find_field_confidence(reply.text, whole.logprobs)
+        confidence = math.exp(whole.cum_log_probs)
+        return replace(
+            reply, confidence=confidence, field_confidence=by_field, logprobs=whole.logprobs
+        )
 
 
 class AsyncStream(Generic[T]):
@@ -50,10 +67,13 @@ class AsyncStream(Generic[T]):
     Closing it, or dropping it, cancels the request.
     """
 
-    def __init__(self, responses: AsyncGenerator[list[Output], None], output: OutputType) -> None:
+    def __init__(
+        self, responses: AsyncGenerator[list[Output], None], wanted: OutputType, request: Request
+    ) -> None:
         self._responses = responses
-        self._output = output
-        self._pieces: list[Output] = []
+        self._wanted = wanted
+        self._request = request
+        self._outputs: list[Output] = []
         self._reply: Reply[T] | None = None
 
     @property
@@ -67,12 +87,12 @@ class AsyncStream(Generic[T]):
         return self
 
     async def __anext__(self) -> str:
-        async for pieces in self._responses:
-            self._pieces += pieces
-            if text := "".join(piece.text_output for piece in pieces):
+        async for outputs in self._responses:
+            self._outputs += outputs
+            if text := "".join(output.text_output for output in outputs):
                 return text
-        if self._pieces and self._pieces[-1].finish_reason:
-            self._reply = Reply.join(self._pieces, self._output)
+        if self._outputs and self._outputs[-1].finish_reason:
+            self._reply = Reply.join(self._outputs, self._wanted, self._request)
         raise StopAsyncIteration
 
     async def aclose(self) -> None:

@@ -2,41 +2,37 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any, TypedDict
+from typing import Any
 
 from pydantic import ValidationError
 
 from jackstay.errors import RequestError
 from jackstay.guides import Guide
-from jackstay.types import Request
+from jackstay.types import Request, SamplingParams
 
 Prompt = str | Sequence[Mapping[str, Any]]
 """What the user says, or chat messages such as `{"role": "user", "content": "Hello"}`."""
 
 
-class Options(TypedDict, total=False):
-    """How to generate. The command line has a flag for each.
+class Options(SamplingParams, total=False):
+    """How to generate, beside the `SamplingParams`. The command line has a flag for each.
 
     Attributes:
         system: A system message to put before the prompt.
         raw: Send the prompt as it is, without the model's chat template.
         reply_prefix: How the assistant's turn begins. The reply and its guide go on from there.
-        max_tokens: The most tokens to generate. Default: the rest of the context.
-        temperature: Above 0 samples. Default: greedy.
-        top_k: Sample from this many of the likeliest tokens.
-        top_p: Sample from the likeliest tokens that add up to this probability.
-        min_p: Drop tokens less likely than this share of the likeliest.
-        seed: Makes sampling repeatable.
-        repetition_penalty: Above 1 discourages tokens that have been seen.
-        presence_penalty: Subtracted from the logit of each token that has been generated.
-        frequency_penalty: Subtracted from a token's logit each time it is generated.
-        min_tokens: The fewest tokens to generate.
+        max_tokens: The most tokens to generate. Default: the rest of the context, up to the
+            server's limit of 4,096.
         stop: Text that ends the reply and is left out of it.
         bad_words: Text that the reply must not hold.
         describe_guide: Tell the model about the guide in the prompt.
         thinking_end: Let the model write freely up to this marker before its answer.
         thinking_budget: The most tokens to spend on thinking.
         grammar_engine: llguidance or xgrammar. Default: the server chooses.
+        logprobs: Ask for the tokens' log-probabilities, and so for the reply's confidence.
+        top_logprobs: With them, this many of the likeliest tokens at each place.
+        cache_salt: A secret. Only requests with the same one share the prefix cache. Default: a
+            random one for each client.
         timeout_s: Give up on a request after this many seconds.
     """
 
@@ -44,31 +40,26 @@ class Options(TypedDict, total=False):
     raw: bool
     reply_prefix: str
     max_tokens: int
-    temperature: float
-    top_k: int
-    top_p: float
-    min_p: float
-    seed: int
-    repetition_penalty: float
-    presence_penalty: float
-    frequency_penalty: float
-    min_tokens: int
     stop: list[str] | str
     bad_words: list[str] | str
     describe_guide: bool
     thinking_end: str
     thinking_budget: int
     grammar_engine: str
+    logprobs: bool
+    top_logprobs: int
+    cache_salt: str
     timeout_s: float
 
 
-def build_request(
-    prompt: Prompt, guide: Guide | None, options: Options, *, stream: bool = False
-) -> Request:
+def build_request(prompt: Prompt, guide: Guide | None, options: Options, **more: Any) -> Request:
+    """`more` are further fields of the request."""
     if unknown := options.keys() - Options.__optional_keys__:
         raise RequestError(f"unknown option: {', '.join(sorted(unknown))}")
-    inputs: dict[str, Any] = {**options, "stream": stream or None}
+    inputs: dict[str, Any] = {**options, **more}
     inputs |= _prompt_inputs(prompt, inputs.pop("system", None), inputs.pop("raw", False))
+    if inputs.pop("logprobs", False) or inputs.get("top_logprobs"):
+        inputs["return_log_probs"] = True
     inputs["stop_words"] = _as_list(inputs.pop("stop", None))
     inputs["bad_words"] = _as_list(inputs.get("bad_words"))
     if guide is not None:

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, Literal, Self, Unpack, overload
 
 from jackstay.client import background
 from jackstay.client.async_client import DEFAULT_MAX_RETRIES, DEFAULT_TIMEOUT_S, AsyncClient, T
-from jackstay.client.concurrency import DEFAULT_CONCURRENCY
 from jackstay.client.replies import Reply, Stream
 from jackstay.client.requests import Options, Prompt
 from jackstay.errors import JackstayError
@@ -21,8 +20,8 @@ if TYPE_CHECKING:
 class Client:
     """`AsyncClient`, which see, without `await`. Threads may share one, and notebooks can use it.
 
-    >>> Client().generate("Is Paris in France?", Literal["yes", "no"])
-    'yes'
+    >>> Client().generate("What is the capital of Japan?", Literal["Oslo", "Tokyo"])
+    'Tokyo'
     """
 
     def __init__(
@@ -51,9 +50,17 @@ class Client:
     def generate(self, prompt: Prompt, output: TypeForm[T], **options: Unpack[Options]) -> T: ...
     @overload
     def generate(self, prompt: Prompt, output: Guide | None, **options: Unpack[Options]) -> Any: ...
-    def generate(self, prompt: Prompt, output: Any = str, **options: Unpack[Options]) -> Any:
-        """The answer to `prompt`, as a value of type `output`."""
-        return self.reply(prompt, output, **options).value
+    @overload
+    def generate(
+        self, prompt: Prompt, output: TypeForm[T], *, n: int, **options: Unpack[Options]
+    ) -> list[T]: ...
+    @overload
+    def generate(
+        self, prompt: Prompt, output: Guide | None = None, *, n: int, **options: Unpack[Options]
+    ) -> list[Any]: ...
+    def generate(self, prompt: Prompt, output: Any = str, **options: Any) -> Any:
+        """The answer to `prompt`, as a value of type `output`. With `n`, a list of so many."""
+        return background.run(self.aio.generate(prompt, output, **options))
 
     @overload
     def reply(
@@ -63,9 +70,23 @@ class Client:
     def reply(
         self, prompt: Prompt, output: Guide | None = None, **options: Unpack[Options]
     ) -> Reply[Any]: ...
-    def reply(self, prompt: Prompt, output: Any = None, **options: Unpack[Options]) -> Reply[Any]:
+    @overload
+    def reply(
+        self, prompt: Prompt, output: TypeForm[T], *, n: int, **options: Unpack[Options]
+    ) -> list[Reply[T]]: ...
+    @overload
+    def reply(
+        self, prompt: Prompt, output: Guide | None = None, *, n: int, **options: Unpack[Options]
+    ) -> list[Reply[Any]]: ...
+    def reply(self, prompt: Prompt, output: Any = None, **options: Any) -> Any:
         """Like `generate`, with the text, the reasoning and the token counts beside the value."""
         return background.run(self.aio.reply(prompt, output, **options))
+
+    def score(
+        self, prompt: Prompt, options: Iterable[str], **settings: Unpack[Options]
+    ) -> dict[str, float]:
+        """The probability that the model answers with each whole option. They add up to 1."""
+        return background.run(self.aio.score(prompt, options, **settings))
 
     @overload
     def stream(
@@ -86,6 +107,7 @@ class Client:
         output: TypeForm[T],
         *,
         concurrency: int = ...,
+        progress: bool | None = ...,
         return_exceptions: Literal[False] = False,
         **options: Unpack[Options],
     ) -> list[T]: ...
@@ -96,6 +118,7 @@ class Client:
         output: TypeForm[T],
         *,
         concurrency: int = ...,
+        progress: bool | None = ...,
         return_exceptions: bool,
         **options: Unpack[Options],
     ) -> list[T | JackstayError]: ...
@@ -106,25 +129,17 @@ class Client:
         output: Guide | None = None,
         *,
         concurrency: int = ...,
+        progress: bool | None = ...,
         return_exceptions: bool = ...,
         **options: Unpack[Options],
     ) -> list[Any]: ...
     def generate_many(
-        self,
-        prompts: Iterable[Prompt],
-        output: Any = None,
-        *,
-        concurrency: int = DEFAULT_CONCURRENCY,
-        return_exceptions: bool = False,
-        **options: Unpack[Options],
+        self, prompts: Iterable[Prompt], output: Any = None, **options: Any
     ) -> list[Any]:
         """A value for each prompt, in order, with `concurrency` requests in flight."""
         # Drawn on the caller's thread: a generator may be tied to it, or use this client itself.
         listed = prompts if isinstance(prompts, str) else list(prompts)
-        work = self.aio.generate_many(
-            listed, output, concurrency=concurrency, return_exceptions=return_exceptions, **options
-        )
-        return background.run(work)
+        return background.run(self.aio.generate_many(listed, output, **options))
 
     def is_ready(self) -> bool:
         return background.run(self.aio.is_ready())

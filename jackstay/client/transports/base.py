@@ -20,11 +20,11 @@ PROBE_TIMEOUT_S = 5
 
 
 class Transport(ABC):
-    def __init__(self, endpoint: Endpoint) -> None:
-        self.endpoint = endpoint
+    name: str
+    """What messages call the other side."""
 
     async def send(self, request: Request) -> AsyncGenerator[list[Output], None]:
-        """Yield each response's pieces. Closing the generator cancels the request.
+        """Yield each response's outputs. Closing the generator cancels the request.
 
         Ends without a `JackstayError` only if every sequence got its finish reason.
         """
@@ -34,19 +34,23 @@ class Transport(ABC):
             while True:
                 try:  # Not around the `yield`, where it would interrupt the caller's own code.
                     async with asyncio.timeout_at(deadline):
-                        pieces = await anext(responses, None)
+                        outputs = await anext(responses, None)
                 except TimeoutError:
-                    message = f"{self.endpoint.url} did not finish within {request.timeout_s:g} s"
+                    message = f"{self.name} did not finish within {request.timeout_s:g} s"
                     raise DeadlineError(message) from None
-                if pieces is None:
+                if outputs is None:
                     break
-                num_unfinished -= sum(1 for piece in pieces if piece.finish_reason)
-                yield pieces
+                num_unfinished -= sum(1 for output in outputs if output.finish_reason)
+                yield outputs
         if num_unfinished > 0:
-            raise UnavailableError(f"{self.endpoint.url} stopped before its reply was finished")
+            raise UnavailableError(f"{self.name} stopped before its reply was finished")
 
     @abstractmethod
     def _exchange(self, request: Request) -> AsyncGenerator[list[Output], None]: ...
+
+    async def takes(self, input_name: str) -> bool:
+        """Whether the other side knows this field of a `Request`."""
+        return True
 
     @abstractmethod
     async def is_ready(self) -> bool:
@@ -60,6 +64,12 @@ class Transport(ABC):
 
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
+
+
+class RemoteTransport(Transport):
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.endpoint = endpoint
+        self.name = endpoint.url
 
 
 def key_refused(endpoint: Endpoint) -> AuthenticationError:

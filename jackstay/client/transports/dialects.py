@@ -10,7 +10,7 @@ from typing import Any
 from jackstay.client.transports.triton import input_values
 from jackstay.errors import GuideError, RequestError
 from jackstay.guides import Guide
-from jackstay.types import Request
+from jackstay.types import Request, SamplingParams
 
 Body = dict[str, Any]
 
@@ -24,7 +24,7 @@ _STANDARD_NAMES = {
     "stop_words": "stop",
     "num_return_sequences": "n",
     **_same("messages max_tokens stream seed temperature top_p top_k min_p"),
-    **_same("presence_penalty frequency_penalty"),
+    **_same("presence_penalty frequency_penalty logit_bias"),
 }
 _HANDLED_HERE = {
     "guided_decoding_guide_type",
@@ -44,13 +44,22 @@ class Dialect:
     spell_guide: Callable[[Guide], Body | None]
     """None for a kind of guide that the server lacks."""
     extra_names: dict[str, str]
-    """From wire inputs to this server's fields, beyond the standard ones."""
+    """From the fields of a `Request` to this server's fields, beyond the standard ones."""
     default_max_tokens: int | None = None
     """For `/completions`, where leaving it out means 16. None asks for the rest of the context."""
 
+    @property
+    def names(self) -> dict[str, str]:
+        return _STANDARD_NAMES | self.extra_names
+
     def write_body(self, request: Request, guide: Guide | None) -> Body:
-        names = _STANDARD_NAMES | self.extra_names
-        values = {k: v for k, v in input_values(request).items() if v is not False}
+        names = self.names
+        # A sampling setting of 0 is off, which other servers say by leaving it out.
+        values = dict(request.sampling) | {
+            name: value
+            for name, value in input_values(request).items()
+            if value is not False and name not in SamplingParams.__annotations__
+        }
         if unsupported := values.keys() - names.keys() - _HANDLED_HERE:
             raise RequestError(f"{self.name} does not take {', '.join(sorted(unsupported))}")
         body: Body = {names[name]: value for name, value in values.items() if name in names}
@@ -145,8 +154,9 @@ def _llama_cpp(guide: Guide) -> Body | None:
 
 
 _COMMON_EXTRAS = _same("repetition_penalty min_tokens")
-_VLLM_EXTRAS = _COMMON_EXTRAS | _same("bad_words")
-_OUR_EXTRAS = _VLLM_EXTRAS | _same(
+_VLLM_EXTRAS = _COMMON_EXTRAS | _same("bad_words cache_salt")
+_OUR_EXTRAS = _VLLM_EXTRAS | {name: name for name in SamplingParams.__annotations__}
+_OUR_EXTRAS |= _same(
     "extra_properties grammar_engine describe_guide thinking_end thinking_budget timeout_s"
 )
 
@@ -158,5 +168,7 @@ BY_OWNER = {
     "llamacpp": _LlamaCpp("llama.cpp", _llama_cpp, {"repetition_penalty": "repeat_penalty"}),
 }
 """By the `owned_by` of a server's `/v1/models`."""
-UNKNOWN = Dialect("this server", _vllm, _VLLM_EXTRAS, default_max_tokens=1024)
+UNKNOWN = Dialect(
+    "this server", _vllm, _COMMON_EXTRAS | _same("bad_words"), default_max_tokens=1024
+)
 """Gateways hide their owner, and most pass vLLM's fields on."""

@@ -1,14 +1,14 @@
 """Any OpenAI-compatible server. One may ignore a guide, so the final check runs on this side."""
 
 from collections import defaultdict
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, contextmanager
 from functools import lru_cache
 from typing import Any
 
 from jackstay import errors
 from jackstay.client.transports import dialects
-from jackstay.client.transports.base import Transport
+from jackstay.client.transports.base import RemoteTransport
 from jackstay.client.transports.endpoint import Endpoint
 from jackstay.client.transports.http import HttpSession
 from jackstay.guides import Guide
@@ -18,7 +18,7 @@ from jackstay.types import Output, Request
 _guide_from_wire = lru_cache(maxsize=64)(Guide.from_wire)
 
 
-class OpenAICompatible(Transport):
+class OpenAICompatible(RemoteTransport):
     def __init__(self, endpoint: Endpoint, model: str | None) -> None:
         super().__init__(endpoint)
         self._session = HttpSession(endpoint)
@@ -27,25 +27,25 @@ class OpenAICompatible(Transport):
 
     async def _exchange(self, request: Request) -> AsyncGenerator[list[Output], None]:
         guide = _read_guide(request)
-        try:
-            self._dialect = self._dialect or await self._discover()
-            body = self._dialect.write_body(request, guide) | {"model": self._model}
+        dialect = await self._find_dialect()
+        with self._reading_json():
+            body = dialect.write_body(request, guide) | {"model": self._model}
             path = "/completions" if request.messages is None else "/chat/completions"
             reply = _Reply()
             async with aclosing(self._session.post(path, body)) as events:
                 async for event in events:
-                    if pieces := reply.read(event):
-                        yield pieces
-        except (KeyError, TypeError, AttributeError) as error:
-            message = f"{self.endpoint.url} does not answer as OpenAI's API does: {error!r}"
-            raise errors.ServerError(message) from error
-        for piece in reply.last_pieces:
-            if guide and piece.finish_reason == "stop":
-                guide.check("".join(reply.texts[piece.sequence_index]))
+                    if outputs := reply.read(event):
+                        yield outputs
+        for output in reply.last_outputs:
+            if guide and output.finish_reason == "stop":
+                guide.check("".join(reply.texts[output.sequence_index]))
             elif guide and not request.allow_truncation:
                 raise errors.TruncatedError("max_tokens cut the reply short of its guide's end")
-        if reply.last_pieces:
-            yield reply.counted_last_pieces()
+        if reply.last_outputs:
+            yield reply.counted_last_outputs()
+
+    async def takes(self, input_name: str) -> bool:
+        return input_name in (await self._find_dialect()).names
 
     async def is_ready(self) -> bool:
         try:
@@ -56,6 +56,19 @@ class OpenAICompatible(Transport):
 
     async def aclose(self) -> None:
         await self._session.aclose()
+
+    @contextmanager
+    def _reading_json(self) -> Iterator[None]:
+        try:
+            yield
+        except (KeyError, TypeError, AttributeError) as error:
+            message = f"{self.endpoint.url} does not answer as OpenAI's API does: {error!r}"
+            raise errors.ServerError(message) from error
+
+    async def _find_dialect(self) -> dialects.Dialect:
+        with self._reading_json():
+            self._dialect = self._dialect or await self._discover()
+        return self._dialect
 
     async def _discover(self) -> dialects.Dialect:
         """Learn from the list of models which server this is, and which model to name."""
@@ -75,33 +88,33 @@ class OpenAICompatible(Transport):
 
 
 class _Reply:
-    """Holds back each sequence's last piece, until its text is checked and the usage is known."""
+    """Holds back each sequence's last output, until its text is checked and the usage is known."""
 
     def __init__(self) -> None:
         self.texts: dict[int, list[str]] = defaultdict(list)
-        self.last_pieces: list[Output] = []
+        self.last_outputs: list[Output] = []
         self._usage: dict[str, Any] = {}
 
     def read(self, event: dict[str, Any]) -> list[Output]:
-        """The pieces of an event that may go on at once."""
+        """The outputs of an event that may go on at once."""
         self._usage = event.get("usage") or self._usage
         early = []
-        for piece in map(_read_choice, event.get("choices") or ()):
-            self.texts[piece.sequence_index].append(piece.text_output)
-            if piece.finish_reason:
-                self.last_pieces.append(piece)
-            elif piece.text_output or piece.reasoning_output:
-                early.append(piece)
+        for output in map(_read_choice, event.get("choices") or ()):
+            self.texts[output.sequence_index].append(output.text_output)
+            if output.finish_reason:
+                self.last_outputs.append(output)
+            elif output.text_output or output.reasoning_output:
+                early.append(output)
         return early
 
-    def counted_last_pieces(self) -> list[Output]:
+    def counted_last_outputs(self) -> list[Output]:
         """The API counts the output of all sequences together, so the first gets that count."""
         details = self._usage.get("prompt_tokens_details") or {}
-        for piece in self.last_pieces:
-            piece.num_input_tokens = self._usage.get("prompt_tokens") or 0
-            piece.num_cached_tokens = details.get("cached_tokens") or 0
-        self.last_pieces[0].num_output_tokens = self._usage.get("completion_tokens") or 0
-        return self.last_pieces
+        for output in self.last_outputs:
+            output.num_input_tokens = self._usage.get("prompt_tokens") or 0
+            output.num_cached_tokens = details.get("cached_tokens") or 0
+        self.last_outputs[0].num_output_tokens = self._usage.get("completion_tokens") or 0
+        return self.last_outputs
 
 
 def _read_choice(choice: dict[str, Any]) -> Output:

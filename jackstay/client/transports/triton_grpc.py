@@ -11,14 +11,19 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from jackstay import errors
 from jackstay.client.access import GRPC_KEY_HEADER, bearer
-from jackstay.client.transports.base import PROBE_TIMEOUT_S, Transport, key_refused, unreachable
+from jackstay.client.transports.base import (
+    PROBE_TIMEOUT_S,
+    RemoteTransport,
+    key_refused,
+    unreachable,
+)
 from jackstay.client.transports.endpoint import Endpoint
 from jackstay.client.transports.triton import DEFAULT_MODEL, input_values, read_error, to_outputs
 from jackstay.triton_wire import InferChannel, add_input, read_outputs
 from jackstay.types import INPUTS, Output, Request
 
 
-class TritonGrpc(Transport):
+class TritonGrpc(RemoteTransport):
     def __init__(self, endpoint: Endpoint, model: str | None, request_id: str = "") -> None:
         super().__init__(endpoint)
         self._model = model or DEFAULT_MODEL

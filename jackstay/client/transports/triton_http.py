@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from urllib.parse import quote
 
-from jackstay.client.transports.base import Transport
+from jackstay.client.transports.base import RemoteTransport
 from jackstay.client.transports.endpoint import Endpoint
 from jackstay.client.transports.http import HttpSession
 from jackstay.client.transports.triton import DEFAULT_MODEL, input_values, to_outputs
@@ -13,7 +13,7 @@ from jackstay.errors import JackstayError
 from jackstay.types import Output, Request, join_outputs
 
 
-class TritonHttp(Transport):
+class TritonHttp(RemoteTransport):
     def __init__(self, endpoint: Endpoint, model: str | None) -> None:
         super().__init__(endpoint)
         self._session = HttpSession(endpoint)

@@ -33,10 +33,13 @@ if TYPE_CHECKING:
         system,
         user,
     )
+    from jackstay.frontends.local import LLM, AsyncLLM
     from jackstay.guides import Guide
 
 __all__ = [
+    "LLM",
     "AsyncClient",
+    "AsyncLLM",
     "AsyncStream",
     "AuthenticationError",
     "CheckFailedError",
@@ -63,6 +66,9 @@ __all__ = [
     "user",
 ]
 
+_HOMES = {"Guide": "guides", "LLM": "frontends.local", "AsyncLLM": "frontends.local"}
+"""The other names are the client's."""
+
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
@@ -71,6 +77,4 @@ if not TYPE_CHECKING:
             return import_module("jackstay.guides")
         if name not in __all__:
             raise AttributeError(f"module 'jackstay' has no attribute {name!r}")
-        return getattr(
-            import_module("jackstay.guides" if name == "Guide" else "jackstay.client"), name
-        )
+        return getattr(import_module(f"jackstay.{_HOMES.get(name, 'client')}"), name)

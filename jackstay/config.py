@@ -1,7 +1,7 @@
 """A `Deployment`, which a model repository stores, and its options. Each is also a flag."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, Self
 
 from cyclopts import Parameter
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError
@@ -111,6 +111,16 @@ class ModelSettings(BuildOptions):
     limits: Annotated[Limits, Parameter(name="*", group="Limits")] = Limits()
     cpu: Annotated[CpuOptions, Parameter(name="*", group="CPU backend")] = CpuOptions()
     gpu: Annotated[GpuOptions, Parameter(name="*", group="GPU backends")] = GpuOptions()
+
+    @classmethod
+    def from_flat(cls, options: dict[str, Any]) -> Self:
+        """From one keyword for each flag, with those of the nested groups among the others."""
+        fields = dict(options)
+        for group, info in cls.model_fields.items():
+            if isinstance(info.default, BaseModel):
+                names = fields.keys() & type(info.default).model_fields.keys()
+                fields[group] = {name: fields.pop(name) for name in names}
+        return cls.model_validate(fields)
 
 
 class Deployment(BaseModel):

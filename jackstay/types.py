@@ -70,7 +70,7 @@ class SamplingParams(TypedDict, total=False):
         presence_penalty: Subtracted from the logit of each token that has been generated.
         frequency_penalty: Subtracted from a token's logit each time it is generated.
         min_tokens: The fewest tokens to generate.
-        logit_bias: From -100 to 100 by token id, added to that token's logit.
+        logit_bias: Added to logits: from -100 to 100 by token id, as in {"504": -100}.
     """
 
     temperature: Annotated[float, _FLOAT, Field(ge=0)]
@@ -148,9 +148,9 @@ class Request(SamplingFields):
     )
     """Generate nothing. Each of these texts is a sequence, with its `cum_log_probs`."""
 
-    cache_salt: Text = None
+    cache_salt: Text = Field(None, max_length=4096)
     """A secret. Requests with the same one share the prefix cache to the token, and drafts."""
-    cache_key: Text = None
+    cache_key: Text = Field(None, max_length=4096)
     """No secret, such as a user's name. Requests with different ones share nothing."""
 
     end_id: Int = None

@@ -11,7 +11,7 @@ from jackstay.bench.plan import WorkloadPlan
 from jackstay.bench.results import Cell, Measurement, Results, RightCalls, Summary
 from jackstay.bench.timing import Turn, take_turn
 from jackstay.bench.workload import Row
-from jackstay.client.transports import Transport, open_transport
+from jackstay.client.transports import RemoteTransport, open_transport
 from jackstay.errors import SetupError
 
 _SETTLE_S = 0.1
@@ -21,7 +21,7 @@ _SETTLE_S = 0.1
 @dataclass(frozen=True)
 class Server:
     name: str
-    transport: Transport
+    transport: RemoteTransport
     is_peer: bool
 
     @classmethod

@@ -4,7 +4,6 @@ import asyncio
 import os.path
 import signal
 import sys
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
@@ -12,7 +11,6 @@ from cyclopts import Parameter, validators
 
 from jackstay.cli.generate import OptionFlags, ServerFlags
 from jackstay.cli.guide import GuideFlags
-from jackstay.client import AsyncClient
 from jackstay.client.batch import Job, Progress, PromptTemplate, run_batch
 from jackstay.client.batch.display import ProgressDisplay
 from jackstay.client.batch.runner import DEFAULT_PATIENCE_S
@@ -52,7 +50,7 @@ def batch(
     job = Job(input, output, _read_template(prompt), wanted, options or {})
 
     async def run() -> Progress:
-        async with AsyncClient(**asdict(server or ServerFlags())) as client:
+        async with (server or ServerFlags()).open_async() as client:
             return await run_batch(
                 client, job, concurrency=concurrency, patience_s=patience_s, show=display.show
             )

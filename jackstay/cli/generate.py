@@ -2,18 +2,28 @@
 
 import io
 import sys
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, TypedDict, get_origin, get_type_hints
 
 from cyclopts import Parameter
 
+import jackstay
 from jackstay.cli.guide import GuideFlags
-from jackstay.client import Client, Options, Reply
+from jackstay.client import AsyncClient, Client, Options, Reply
 from jackstay.errors import RequestError
+from jackstay.types import SamplingParams
+
+if TYPE_CHECKING:
+    _Flags = Options
+else:
+    # cyclopts reads neither the help of a parent class nor a dict with numbers for keys.
+    _hints = {k: str if get_origin(v) is dict else v for k, v in get_type_hints(Options).items()}
+    _Flags = TypedDict("_Flags", _hints, total=False)
+    _Flags.__doc__ = Options.__doc__.rstrip() + SamplingParams.__doc__.partition("Attributes:")[2]
 
 OptionFlags = Annotated[
-    Options | None,
+    _Flags | None,
     Parameter(
         name="*",
         group="Generation",
@@ -36,6 +46,20 @@ class ServerFlags:
     """Needed only where a /v1 server lists several."""
     ca_file: Path | None = None
     """Certificates to trust. Default: SSL_CERT_FILE, or the public authorities."""
+    local: Annotated[str | None, Parameter(metavar="MODEL")] = None
+    """Run this model in the command's own process, in place of a server."""
+
+    def open(self) -> Client:
+        return Client.around(self.open_async())
+
+    def open_async(self) -> AsyncClient:
+        if self.local is None:
+            return AsyncClient(self.url, model=self.model, ca_file=self.ca_file)
+        if self.url or self.model or self.ca_file:
+            raise RequestError(
+                "--local needs no server, so it takes no --url, --model or --ca-file"
+            )
+        return jackstay.AsyncLLM(self.local)
 
 
 def generate(
@@ -48,9 +72,9 @@ def generate(
     options: OptionFlags = None,
     server: ServerFlags | None = None,
 ) -> None:
-    """Print a server's answer to one prompt.
+    """Print a model's answer to one prompt.
 
-    Example: `jackstay generate "Is Paris in France?" --choice yes --choice no`
+    Example: `jackstay generate "What is the capital of Japan?" --choice Oslo --choice Tokyo`
 
     Args:
         prompt: What to ask. Default: standard input.
@@ -61,7 +85,7 @@ def generate(
     text = _read_stdin() if prompt is None or prompt == "-" else prompt
     if isinstance(sys.stdout, io.TextIOWrapper):  # The locale's encoding may not hold the reply.
         sys.stdout.reconfigure(encoding="utf-8")
-    with Client(**asdict(server or ServerFlags())) as client:
+    with (server or ServerFlags()).open() as client:
         if stream:
             with client.stream(text, wanted, **options or {}) as pieces:
                 for piece in pieces:
@@ -73,6 +97,12 @@ def generate(
             print(reply.text)
     if reply.finish_reason == "length":
         print("note: the reply was cut at its token limit", file=sys.stderr)
+    if reply.confidence is not None:
+        for name, value in {
+            "confidence": reply.confidence,
+            **(reply.field_confidence or {}),
+        }.items():
+            print(f"{name}: {value:.3g}", file=sys.stderr)
     if verbose:
         _print_details(reply)
 

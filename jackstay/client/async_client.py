@@ -137,8 +137,8 @@ class AsyncClient:
         wanted = read_output(output)
         options = self._defaults | options
         request = build_request(prompt, wanted.guide, options, num_return_sequences=n)
-        sequences = await self._retrying.copy()(self._collect, request)
-        replies = [Reply.join(outputs, wanted, request) for outputs in sequences]
+        sequences = await self._fetch(request)
+        replies: list[Reply[Any]] = [Reply.join(outputs, wanted, request) for outputs in sequences]
         return replies[0] if n is None else replies
 
     async def score(
@@ -149,7 +149,7 @@ class AsyncClient:
         if not texts:
             raise RequestError("score takes a list of one or more options")
         request = build_request(prompt, None, self._defaults | settings, score_options=texts)
-        sequences = await self._retrying.copy()(self._collect, request)
+        sequences = await self._fetch(request)
         logprobs = [outputs[-1].cum_log_probs for outputs in sequences]
         best = max(logprobs)
         weights = [math.exp(logprob - best) for logprob in logprobs]
@@ -258,8 +258,11 @@ class AsyncClient:
             request.cache_salt = self._cache_salt
         return self._transport.send(request)
 
-    async def _collect(self, request: Request) -> list[list[Output]]:
+    async def _fetch(self, request: Request) -> list[list[Output]]:
         """The outputs of each sequence."""
+        return await self._retrying.copy()(self._collect, request)
+
+    async def _collect(self, request: Request) -> list[list[Output]]:
         sequences: list[list[Output]] = [[] for _ in range(request.num_sequences)]
         async for outputs in await self._send(request):
             for output in outputs:

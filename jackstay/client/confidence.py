@@ -7,6 +7,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from itertools import accumulate
 
+from jackstay.errors import ServerError
 from jackstay.types import Logprob
 
 _LEXEME = re.compile(rb'"(?:[^"\\]|\\.)*+"|[\[\]{}:,]|[^\s\[\]{}:,]+')
@@ -16,7 +17,8 @@ def find_field_confidence(text: str, tokens: list[Logprob]) -> dict[str, float]:
     """By JSON pointer. A token counts for each value that it has a part in."""
     spelled, data = b"".join(bytes(token["bytes"]) for token in tokens), text.encode()
     # The first token may begin with a space that the text leaves out.
-    offset = spelled.find(data)
+    if (offset := spelled.find(data)) < 0:
+        raise ServerError("the log-probabilities are not those of the reply's text")
     bounds = list(accumulate((len(token["bytes"]) for token in tokens), initial=-offset))
     totals = list(accumulate((token["logprob"] for token in tokens), initial=0.0))
     return {

@@ -30,7 +30,7 @@ class Reply(Generic[T]):
     """Output tokens that the guide left no choice about."""
     num_attempts: int
     confidence: float | None = None
-    """With `logprobs=True`: the model's probability of this text, among those that the guide allows."""
+    """With `logprobs=True`: the probability of this text among those that the guide allows."""
     field_confidence: dict[str, float] | None = None
     """Likewise for each value of a JSON reply, by JSON pointer such as "/address/city"."""
     logprobs: list[Logprob] | None = field(default=None, repr=False)

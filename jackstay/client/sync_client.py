@@ -44,6 +44,13 @@ class Client:
         )
         """Runs on the `background` loop, and must not be awaited on another."""
 
+    @staticmethod
+    def around(aio: AsyncClient) -> Client:
+        """The blocking form of an async client, which it takes over."""
+        client = Client.__new__(Client)
+        client.aio = aio
+        return client
+
     @overload
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> str: ...
     @overload

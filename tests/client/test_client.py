@@ -103,6 +103,8 @@ def test_options_arrive_as_tensors(triton, fake_client):
         {"role": "system", "content": "be brief"},
         {"role": "user", "content": "né\0"},
     ]
+    assert len(salt := chat.pop("cache_salt")) > 20
+    assert raw.pop("cache_salt") == salt
     assert chat == {"stop_words": ["\n"], "seed": 2**64 - 1, "temperature": 0.5, "timeout_s": 600}
     assert raw == {"text_input": "plain", "bad_words": ["a", ""], "max_tokens": 3, "timeout_s": 600}
 

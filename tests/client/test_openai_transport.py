@@ -54,6 +54,7 @@ def test_each_server_gets_its_own_spelling(openai, client, owner, guide, spellin
     openai.owner, openai.text = owner, "1" if guide is SCHEMA else "yes"
     client.generate("Q", guide)
     messages = [{"role": "user", "content": "Q"}]
+    assert bool(openai.bodies[0].pop("cache_salt", None)) == (owner in ("jackstay", "vllm"))
     assert openai.bodies == [{"model": "tiny", "messages": messages, "temperature": 0, **spelling}]
 
 

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from jackstay.client.transports import Endpoint, Transport
+from jackstay.client.transports import Endpoint, RemoteTransport
 from jackstay.types import Output
 from jackstay.verify.checks import CHECKS
 from jackstay.verify.suite import run_suite
@@ -28,7 +28,7 @@ def test_every_backend_conforms(launch, name, door):
     assert not server.standins or server.standins.events("batch_failure") == []
 
 
-class GuidesOff(Transport):
+class GuidesOff(RemoteTransport):
     """Like TensorRT-LLM without a guided decoding backend: it answers, whatever it is asked."""
 
     async def _exchange(self, request):

@@ -8,14 +8,14 @@ from types import SimpleNamespace
 
 import uvicorn
 
-from jackstay.client.transports import Transport
+from jackstay.client.transports import RemoteTransport
 from jackstay.frontends.openai.app import create_app
 from jackstay.types import Output
 
 HANG = object()
 
 
-class ScriptedModel(Transport):
+class ScriptedModel(RemoteTransport):
     """Answers each request with the next of `replies`, a character a token.
 
     A reply is a text, or a list of texts, pieces, errors to raise and HANG.

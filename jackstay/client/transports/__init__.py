@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from jackstay.client.transports.base import Transport
+from jackstay.client.transports.base import RemoteTransport, Transport
 from jackstay.client.transports.endpoint import Endpoint
 
-__all__ = ["Endpoint", "Transport", "open_transport"]
+__all__ = ["Endpoint", "RemoteTransport", "Transport", "open_transport"]
 
 
 def open_transport(
@@ -14,7 +14,7 @@ def open_transport(
     *,
     model: str | None = None,
     ca_file: str | Path | None = None,
-) -> Transport:
+) -> RemoteTransport:
     """Nothing connects until the first request, and only the library that is needed is imported.
 
     Args:

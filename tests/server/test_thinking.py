@@ -100,3 +100,9 @@ def test_a_template_with_a_switch_is_told_not_to_think(scripted, with_template, 
 def test_a_raw_prompt_is_never_split_unasked(scripted, with_template):
     server = scripted("<think>Hm.</think>9", tokenizer=with_template(OPEN_TEMPLATE, "<think>"))
     assert server.ask().text == "<think>Hm.</think>9"
+
+
+@pytest.mark.parametrize("inputs", [{"thinking_budget": 9}, {"thinking_end": "</think>"}])
+def test_a_model_that_does_not_reason_gives_its_free_answer_as_the_answer(scripted, inputs):
+    reply = scripted("Hello", "").ask(messages=user("Say hi"), **inputs)
+    assert (reply.reasoning, reply.text) == ("", "Hello")

@@ -1,4 +1,4 @@
-# Each target sets up what it needs. All take BACKEND=cpp|python|pytorch|cpu and PYTHON=path;
+# Each target sets up what it needs. All take BACKEND=name and PYTHON=path;
 # demo, serve and engine take MODEL= and further flags in ARGS=.
 quote = '$(subst ','\'',$(1))'
 # `value` keeps a dollar sign in a path from being expanded.
@@ -42,9 +42,9 @@ docs: setup
 	$(BIN)/python scripts/write_cli_reference.py > docs/cli.md
 
 $(INSTALLED): pyproject.toml
-	$(SETUP)
+	@$(SETUP)
 	@touch $@ $(VENV)/.installed
 
 $(VENV)/.installed-dev: pyproject.toml
-	$(SETUP) --dev
+	@$(SETUP) --dev
 	@touch $@ $(VENV)/.installed

@@ -5,9 +5,11 @@ from __future__ import annotations
 
 import argparse
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 
 ROOT = Path(__file__).resolve().parents[1]
 # Triton's wheel needs numpy 1, which ends at Python 3.12, and embeds Python's shared library.
@@ -21,6 +23,17 @@ assert is_beside or ctypes.util.find_library(name)
 """
 HAS_TENSORRT_LLM = "import importlib.util; assert importlib.util.find_spec('tensorrt_llm').origin"
 LIST_SITES = "import site; print(site.getsitepackages())"
+# The versions that a venv takes from its base. pip picks the tritonclient that fits the others.
+LIST_INHERITED = """
+import re, sys
+from importlib.metadata import distributions
+found = {}
+for package in distributions():
+    if package.name and not str(package.locate_file("")).startswith(sys.prefix + "/"):
+        found.setdefault(re.sub(r"[-_.]+", "-", package.name).lower(), package.version)
+for name in found.keys() - {"jackstay", "tritonclient"}:
+    print(f"{name}==={found[name]}")
+"""
 OWN_SITE = "import sysconfig; print(sysconfig.get_path('purelib'))"
 
 
@@ -73,15 +86,43 @@ def build_on(base: str, venv: Path) -> None:
     link.write_text(f"import site; list(map(site.addsitedir, {ask(base, LIST_SITES)}))\n")
 
 
-def install_with_cpu_torch(python: Path, project: list[str]) -> bool:
-    """Where pip has only torch's CUDA build, of several gigabytes, try uv for the CPU build."""
+def has_gpu() -> bool:
+    return shutil.which("nvidia-smi") is not None and run_quietly(["nvidia-smi", "-L"]) is None
+
+
+def run_quietly(command: list[str]) -> str | None:
+    """None on success, else all that the command printed."""
+    process = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    return process.stdout if process.returncode else None
+
+
+def pip_install(python: Path, arguments: list[str]) -> None:
+    if (log := run_quietly([str(python), "-m", "pip", "install", *arguments])) is not None:
+        sys.exit(f"{log}error: pip failed. Its output is above.")
+
+
+def install_beside_tensorrt_llm(python: Path, project: list[str]) -> None:
+    """TensorRT-LLM and Triton were built for the packages that are there, so none may change."""
+    with NamedTemporaryFile("w", suffix=".txt") as constraints:
+        print(ask(python, LIST_INHERITED), file=constraints, flush=True)
+        pip_install(python, ["--constraint", constraints.name, *project])
+
+
+def install_with_cpu_torch(python: Path, project: list[str]) -> None:
+    """Where pip has only torch's CUDA build, of several gigabytes, uv gets the CPU build."""
     pip = [str(python), "-m", "pip"]
     offer = subprocess.run([*pip, "index", "versions", "torch"], capture_output=True, text=True)
-    if "+cpu" in offer.stdout or "INSTALLED" in offer.stdout:
-        return False
-    uv = [str(python), "-m", "uv", "pip", "install", "--python", str(python), "--compile-bytecode"]
-    commands = [[*pip, "install", "uv"], [*uv, "--torch-backend", "cpu", *project]]
-    return all(subprocess.call(command) == 0 for command in commands)
+    if "+cpu" not in offer.stdout and "INSTALLED" not in offer.stdout:
+        uv = [str(python), "-m", "uv", "pip", "install", "--python", str(python)]
+        uv += ["--compile-bytecode", "--torch-backend", "cpu", *project]
+        if run_quietly([*pip, "install", "uv"]) is None and run_quietly(uv) is None:
+            return
+        report("uv could not install torch's CPU build, so pip takes the larger default one")
+    pip_install(python, project)
+
+
+def report(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
 
 
 def main() -> None:
@@ -90,7 +131,7 @@ def main() -> None:
     parser.add_argument("--choose", action="store_true", help="only print the folder to use")
     parser.add_argument("--python", help="default: the first that fits")
     parser.add_argument(
-        "--cpu", action="store_true", help="the cpu extra, also beside TensorRT-LLM"
+        "--cpu", action="store_true", help="the cpu extra, also on a machine with a GPU"
     )
     parser.add_argument("--dev", action="store_true", help="add the test tools")
     flags = parser.parse_args()
@@ -104,6 +145,7 @@ def main() -> None:
     base = python if python.exists() else flags.python or "python3"
     has_tensorrt_llm = ask(base, HAS_TENSORRT_LLM) is not None
     if not python.exists():
+        report(f"Creating {flags.venv}")
         if has_tensorrt_llm:
             build_on(str(base), flags.venv)
         else:
@@ -111,8 +153,16 @@ def main() -> None:
     extras = ["server" if has_tensorrt_llm and not flags.cpu else "cpu"]
     extras += ["dev"] * flags.dev
     project = ["--editable", f"{ROOT}[{','.join(extras)}]"]
-    if has_tensorrt_llm or not install_with_cpu_torch(python, project):
-        sys.exit(subprocess.call([python, "-m", "pip", "install", *project]))
+    wants_cuda = not (has_tensorrt_llm or flags.cpu) and has_gpu()
+    torch = " and torch for CUDA" if wants_cuda else ""
+    report(f"Installing jackstay[{','.join(extras)}]{torch}. The first time takes a few minutes.")
+    if has_tensorrt_llm and not flags.cpu:
+        install_beside_tensorrt_llm(python, project)
+    elif has_tensorrt_llm or wants_cuda:
+        pip_install(python, project)  # PyPI's torch for Linux is the CUDA build.
+    else:
+        install_with_cpu_torch(python, project)
+    report(f"Installed. To use its commands: . {flags.venv}/bin/activate")
 
 
 if __name__ == "__main__":

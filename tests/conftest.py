@@ -3,6 +3,7 @@ import os
 import pytest
 
 from tests import servers
+from tests.collection import pytest_collection_modifyitems  # noqa: F401  A hook.
 
 MODEL = "smollm2-135m"
 

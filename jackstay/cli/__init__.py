@@ -9,6 +9,7 @@ from pydantic import ValidationError
 from rich.text import Text
 
 from jackstay.errors import JackstayError
+from jackstay.extras import explain_missing_module
 
 
 def describe_usage_error(error: CycloptsError) -> Text:
@@ -43,10 +44,7 @@ def main() -> None:
     except JackstayError as error:
         sys.exit(f"error: {error}")
     except ModuleNotFoundError as error:
-        sys.exit(
-            f"error: This needs {error.name}. Install jackstay with its `cpu` extra, or in "
-            "NVIDIA's container with its `server` extra."
-        )
+        sys.exit(f"error: {explain_missing_module(error)}")
     except BrokenPipeError:
         # The reader has left, as `head` does. Python would complain when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -7,14 +7,17 @@ from pathlib import Path, PurePosixPath
 
 from jackstay.backends import get_backend
 from jackstay.backends.base import Backend, LaunchRequest
+from jackstay.backends.building import fetch_configs
 from jackstay.backends.choice import CONTAINER_BACKEND
 from jackstay.backends.gpus import visible_gpus
 from jackstay.backends.options import refuse_tensorrt_options
+from jackstay.backends.prepare import adopt_engine
 from jackstay.config import BackendName, ModelSettings, to_flags
-from jackstay.errors import SetupError
+from jackstay.errors import SetupError, UnavailableError
 from jackstay.export.options import ExportOptions
 from jackstay.launch.network import flag_name
 from jackstay.launch.options import ServerOptions
+from jackstay.models.hub import HubAccessError
 from jackstay.models.progress import report
 from jackstay.models.sources import find_hub_id
 
@@ -59,6 +62,7 @@ def describe_container(
     backend = get_backend(backend_name or CONTAINER_BACKEND)
     backend.check_runtime_options(settings)
     num_gpus = _count_gpus(backend, settings, export.num_nodes)
+    _check_model(model, settings, backend)
     folders: dict[PurePosixPath, Path] = {}
 
     def mount(kind: str, folder: str | Path) -> str:
@@ -95,6 +99,20 @@ def _check_options(server: ServerOptions, export: ExportOptions) -> None:
             raise SetupError(f"{flag_name(name)} needs a fixed port of its own, not {port}.")
     if export.min_replicas > export.max_replicas:
         raise SetupError(f"--min-replicas is above --max-replicas, {export.max_replicas}.")
+
+
+def _check_model(model: str, settings: ModelSettings, backend: Backend) -> None:
+    """Refuse now what the container would refuse when it starts."""
+    try:
+        checkpoint = fetch_configs(model, settings)
+    except (UnavailableError, HubAccessError) as obstacle:
+        # The container may have the network or the token that this machine lacks.
+        report(f"Warning: the flags were not checked against the model. {obstacle}")
+        return
+    if settings.engine_dir:
+        adopt_engine(backend, settings.engine_dir, checkpoint, settings)
+    else:
+        backend.check_model(checkpoint, settings)
 
 
 def _choose_backend(settings: ModelSettings, export: ExportOptions) -> BackendName | None:

@@ -22,7 +22,9 @@ USER {user}
 _GPU_IMAGE = """\
 FROM {container}
 COPY {wheel} /tmp/
-RUN pip install --no-cache-dir '/tmp/{wheel}[server]'
+# TensorRT-LLM and Triton were built for the packages that the image holds, so none may change.
+RUN pip list --format freeze --exclude tritonclient > /tmp/held.txt \\
+ && pip install --no-cache-dir --constraint /tmp/held.txt '/tmp/{wheel}[server]'
 """
 _SSH = """\
 # mpirun reaches the other nodes over ssh.

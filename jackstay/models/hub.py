@@ -16,6 +16,10 @@ from jackstay.models.progress import report
 constants.HF_HUB_DISABLE_TELEMETRY = True
 
 
+class HubAccessError(SetupError):
+    """The hub hides the model from this user. With another token it may not."""
+
+
 def download(hub_id: str, revision: str | None, weights: bool, trust_remote_code: bool) -> Path:
     """The snapshot's folder, with the files that are needed. A cached branch is not refreshed."""
     with _explained(hub_id, revision):
@@ -83,11 +87,11 @@ def _explained(hub_id: str, revision: str | None) -> Iterator[None]:
     try:
         yield
     except errors.GatedRepoError as error:
-        raise SetupError(
+        raise HubAccessError(
             f"{hub_id} is gated. Accept its terms at {constants.ENDPOINT}/{hub_id}, then {login}."
         ) from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-        raise SetupError(
+        raise HubAccessError(
             f"{hub_id} is neither a folder here nor a model on the hub. "
             f"Check its spelling; if it is private, {login}."
         ) from error
@@ -103,7 +107,7 @@ def _explained(hub_id: str, revision: str | None) -> Iterator[None]:
                 "Make room there, or set HF_HOME to another folder."
             ) from error
         if status in (401, 403):
-            raise SetupError(
+            raise HubAccessError(
                 f"The hub refused access to {hub_id} (HTTP {status}). Check its spelling; if it is "
                 f"private or gated, {login} with a token that may read it."
             ) from error

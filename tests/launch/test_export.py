@@ -44,6 +44,11 @@ class Exported:
         return self.pod["spec"]["containers"][0]
 
 
+@pytest.fixture(autouse=True)
+def offline(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+
 @pytest.fixture
 def export(jackstay, tmp_path):
     def run(*arguments):
@@ -156,8 +161,8 @@ def test_secrets_are_referred_to_and_never_written(export, monkeypatch):
     assert key["valueFrom"]["secretKeyRef"]["optional"] is False
 
 
-def test_a_folders_name_stays_text(export, tmp_path):
-    (model := tmp_path / 'My "model": $(HOME) ${X}\nRUN true').mkdir()
+def test_a_folders_name_stays_text(export, llama):
+    model = llama.rename(llama.with_name('My "model": $(HOME) ${X}\nRUN true'))
     exported = export(model)
     inside = f"/cache/models/{model.name}"
     assert exported.command[2] == inside
@@ -169,8 +174,8 @@ def test_a_folders_name_stays_text(export, tmp_path):
     assert re.fullmatch("[a-z0-9-]+", exported.objects["Service"]["metadata"]["name"])
 
 
-def test_an_engine_gives_the_number_of_gpus(export, make_engine):
-    exported = export("tinyllama", "--engine-dir", make_engine(tp_size=4))
+def test_an_engine_gives_the_number_of_gpus(export, llama, make_engine):
+    exported = export(llama, "--engine-dir", make_engine(tp_size=4))
     assert exported.container["resources"]["limits"] == {"nvidia.com/gpu": 4}
     assert "--engine-dir=/cache/engines/engine" in exported.command
 
@@ -191,6 +196,28 @@ def test_settings_that_cannot_work_are_refused(jackstay, tmp_path, flags, messag
     result = jackstay("export", "tinyllama", *flags.split(), "-o", tmp_path / "deploy")
     assert message in result.error
     assert not (tmp_path / "deploy").exists()
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--backend=cpp --tensor-parallel=3",
+        "--backend=pytorch --quantization=int4",
+        "--backend=cpu --dtype=bfloat16",
+        "--max-seq-len=100000",
+    ],
+)
+def test_what_a_dry_run_refuses_is_refused_in_the_same_words(jackstay, llama, tmp_path, flags):
+    error = jackstay("export", llama, *flags.split(), "-o", tmp_path / "deploy").error
+    assert error
+    assert error == jackstay("build", llama, *flags.split(), "--dry-run").error
+    assert not (tmp_path / "deploy").exists()
+
+
+def test_a_model_that_only_the_container_can_reach_is_exported_with_a_warning(jackstay, tmp_path):
+    result = jackstay("export", "acme/private", "-o", tmp_path / "deploy")
+    assert not result.error
+    assert "not checked against the model" in result.err
 
 
 def test_an_edited_file_is_kept(export, jackstay):

@@ -1,18 +1,29 @@
 """The Makefile and its set-up. CI runs the installs themselves."""
 
 import os
+import re
 import shlex
 import shutil
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 
 from scripts import setup_venv
-from tests.models.conftest import ROOT
+from tests.models.conftest import ROOT, run_script
 
 ODD_PATH = "my  models/it's; ${here}"
+FAKE_PIP = """
+import os, sys
+with open(os.environ["LOG"], "a") as log:
+    print(*sys.argv[1:], file=log)
+    if "--constraint" in sys.argv:
+        log.write(open(sys.argv[sys.argv.index("--constraint") + 1]).read())
+print("Collecting\\n" * 300)
+sys.exit(int(os.environ["STATUS"]))
+"""
 
 
 def dry_run(*arguments):
@@ -48,6 +59,60 @@ def test_a_venv_can_build_on_another_venvs_packages(tmp_path):
     assert setup_venv.ask(tmp_path / "bin/python", "import pytest; print(pytest.__file__)") == (
         pytest.__file__
     )
+
+
+@pytest.fixture
+def set_up(tmp_path):
+    """Runs the script on a venv whose pip only records its arguments and prints much."""
+    setup_venv.build_on(sys.executable, venv := tmp_path / "venv")
+    (site := tmp_path / "site").mkdir()
+    (site / "pip.py").write_text(FAKE_PIP)
+
+    def run(*flags, has_gpu=False, has_tensorrt_llm=False, status=0):
+        (site / "nvidia-smi").write_text(f"#!/bin/sh\nexit {int(not has_gpu)}\n")
+        (site / "nvidia-smi").chmod(0o755)
+        (site / "uv.py").write_text(FAKE_PIP)
+        if has_tensorrt_llm:
+            (site / "tensorrt_llm.py").touch()
+        (log := tmp_path / "log").write_text("")
+        env = {"PATH": str(site), "PYTHONPATH": str(site), "LOG": str(log), "STATUS": str(status)}
+        return run_script("scripts/setup_venv.py", venv, *flags, env=env), log.read_text()
+
+    return run
+
+
+def test_pips_output_is_shown_only_when_it_fails(set_up):
+    result, _ = set_up()
+    assert result.returncode == 0
+    assert len((result.stdout + result.stderr).splitlines()) < 5
+    result, _ = set_up(status=1)
+    assert result.returncode == 1
+    assert result.stderr.count("Collecting") == 300
+
+
+def test_a_machine_with_a_gpu_gets_cuda_torch(set_up):
+    assert "--torch-backend cpu" in set_up()[1]
+    assert "--torch-backend cpu" in set_up("--cpu", has_gpu=True)[1]
+    (install,) = set_up(has_gpu=True)[1].splitlines()
+    assert install == f"install --editable {ROOT}[cpu]"
+
+
+def test_beside_tensorrt_llm_every_inherited_package_is_held(set_up):
+    _, calls = set_up(has_tensorrt_llm=True)
+    assert f"protobuf==={version('protobuf')}" in calls.splitlines()
+    assert "tritonclient=" not in calls
+
+
+def test_the_suite_fails_when_a_file_of_tests_is_not_collected(tmp_path):
+    for name in ("test_seen.py", "build/test_hidden.py", "misnamed.py"):
+        (path := tmp_path / "tests" / name).parent.mkdir(exist_ok=True)
+        path.write_text("def test_it(): pass")
+    shutil.copy(ROOT / "tests/collection.py", tmp_path / "conftest.py")
+    (tmp_path / "pytest.ini").write_text("[pytest]\ntestpaths = tests")
+    command = [sys.executable, "-m", "pytest", "--disable-plugin-autoload"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode != 0
+    assert re.findall(r"\w+\.py", result.stderr) == ["test_hidden.py", "misnamed.py"]
 
 
 @pytest.fixture

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 class CpuBackend(Backend):
     options = frozenset({"kv_cache_mib", "jump_forward", "drafts", "threads"})
     packages = ("ml_dtypes", "openvino", "safetensors")
-    extra = "cpu"
+    extra = "local"
     launch = LaunchSettings(
         triton_flags=("--pinned-memory-pool-byte-size=0", "--allow-gpu-metrics=false"),
         environment=NO_THREAD_POOLS,

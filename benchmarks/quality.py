@@ -17,7 +17,7 @@ from jackstay.backends.openvino.runner import OpenVinoRunner
 from jackstay.backends.openvino.stored_engine import export_engine
 from jackstay.config import CpuOptions
 from jackstay.engine.blocks import BlockTable
-from jackstay.engine.scheduler import Chunk, Sequence
+from jackstay.engine.sequence import Chunk, Sequence
 from jackstay.models.sources import fetch_checkpoint
 from jackstay.models.tokenizer import Tokenizer
 

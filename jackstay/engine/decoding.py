@@ -6,7 +6,7 @@ import numpy as np
 
 from jackstay.core.runtime import Job, TokenLogprob, Update
 from jackstay.engine.sampler import Mask, SamplePoint, Sampler
-from jackstay.engine.scheduler import Sequence
+from jackstay.engine.sequence import Sequence
 from jackstay.engine.speculation import PromptLookup
 from jackstay.errors import RequestError
 from jackstay.guides.compiled import Matcher
@@ -84,7 +84,7 @@ class Decoding:
             raise RequestError(f"`logit_bias` takes token ids below {num_logits}.")
         self.job = job
         unscored = range(job.score_from or len(job.prompt), len(job.prompt))
-        self.sequence = Sequence(list(job.prompt), unscored=unscored)
+        self.sequence = Sequence(list(job.prompt), job.request_id, job.cache, unscored)
         # Only the sampler knows bad words, so with them every token goes through it.
         jumps = jump_forward and not job.bad_words
         self.cursor = Cursor(job, self.sequence.tokens, num_logits, jumps)
@@ -104,6 +104,10 @@ class Decoding:
         if self.cursor.finish_reason:
             # At most the prompt's scores are left to compute, and they do not need its last token.
             self.sequence.tokens = self.job.prompt[:-1]
+
+    def make_point(self, cursor: Cursor) -> SamplePoint:
+        """The point after the job's own cursor, or after a fork of it."""
+        return SamplePoint(self.sampler, cursor.tokens, len(cursor.tokens), cursor.compute_mask())
 
     def list_score_points(self, end: int) -> list[SamplePoint]:
         """Those that feeding the tokens up to `end` reaches."""

@@ -1,20 +1,22 @@
-"""One step of the decode loop: schedule, draft, run the model, verify."""
+"""One step of the decode loop: admit, schedule, mask and draft, run the model, verify."""
 
 import time
-from collections import deque
-from collections.abc import Iterator
+from collections import Counter, deque
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from itertools import chain, zip_longest
 from typing import NamedTuple
 
 from jackstay.core.runtime import Update
+from jackstay.engine.admission import Admission
 from jackstay.engine.blocks import BlockPool
 from jackstay.engine.decoding import Decoding
-from jackstay.engine.fairness import Fairness
 from jackstay.engine.runner import Runner, Sample
 from jackstay.engine.sampler import SamplePoint
-from jackstay.engine.scheduler import Chunk, Scheduler, Sequence, StepLimits
+from jackstay.engine.scheduler import Scheduler
+from jackstay.engine.sequence import Chunk, Sequence
 from jackstay.engine.speculation import Drafter, DraftToken
+from jackstay.engine.throttle import Throttle
 from jackstay.errors import JackstayError, ServerError
 
 Event = tuple[Decoding, Update | JackstayError]
@@ -31,22 +33,25 @@ class _Entry(NamedTuple):
     score_points: list[SamplePoint]
     points: list[SamplePoint]
     draft: list[DraftToken]
-    """What is proposed at each point. The proposal at the last point, if any, is not fed."""
+    """What is proposed at each of `points`. The proposal at the last one, if any, is not fed."""
 
 
 class Engine:
     """Not thread-safe: one thread adds, removes and steps."""
 
     def __init__(
-        self, runner: Runner, limits: StepLimits, prefix_cache: bool, drafter: Drafter | None
+        self, runner: Runner, max_sequences: int, prefix_cache: bool, drafter: Drafter | None
     ) -> None:
-        pool = BlockPool(runner.num_blocks, runner.block_size, prefix_cache)
-        self.scheduler = Scheduler(pool, limits, runner.copy_block)
+        self.pool = BlockPool(runner.num_blocks, runner.block_size, prefix_cache)
+        self.admission = Admission(self.pool, max_sequences, runner.copy_block)
+        self.throttle = Throttle()
+        self._scheduler = Scheduler(self.pool, runner.max_step_tokens)
         self._runner = runner
         self._drafter = drafter
-        self._fairness = Fairness()
         self._decodings: dict[Sequence, Decoding] = {}
-        self._newcomers: deque[Decoding] = deque()
+        self._num_jobs: Counter[int] = Counter()
+        self._newcomers: dict[int, deque[Decoding]] = {}
+        """By request id, the jobs that have no matcher yet."""
 
     @property
     def is_idle(self) -> bool:
@@ -54,77 +59,87 @@ class Engine:
 
     def add(self, decoding: Decoding) -> None:
         self._decodings[decoding.sequence] = decoding
-        self._newcomers.append(decoding)
+        self._num_jobs[decoding.job.request_id] += 1
+        self._newcomers.setdefault(decoding.job.request_id, deque()).append(decoding)
 
     def remove(self, decoding: Decoding) -> None:
-        if self._decodings.pop(decoding.sequence, None):
-            self.scheduler.remove(decoding.sequence)
-            self._fairness.forget(decoding.sequence)
+        if not self._decodings.pop(decoding.sequence, None):
+            return
+        self.admission.remove(decoding.sequence)
+        request_id = decoding.job.request_id
+        self._num_jobs[request_id] -= 1
+        if not self._num_jobs[request_id]:
+            del self._num_jobs[request_id]
+            self._newcomers.pop(request_id, None)
+            self.throttle.forget(request_id)
 
     def step(self) -> list[Event]:
         events: list[Event] = []
-        self._start_newcomers(events)
-        batch = []
-        for chunk in self.scheduler.schedule(self._fairness.choose_resting(self.scheduler.running)):
-            decoding = self._decodings[chunk.sequence]
-            with self._working_for(decoding, events):
-                batch.append(self._mask_and_draft(decoding, chunk))
+        resting = self.throttle.choose_resting()
+        self._start_newcomers(resting, events)
+        self.admission.grow_running()
+        self.admission.admit_waiting(resting)
+        groups = [g for id_, g in self.admission.groups.items() if g.running and id_ not in resting]
+        batch = self._mask_and_draft(self._scheduler.schedule(groups), events)
         for entry, samples in zip(batch, self._run_model(batch), strict=True):
-            with self._working_for(entry.decoding, events):
+            with _failing_alone(entry.decoding, events):
                 if update := self._verify(entry, samples):
                     events.append((entry.decoding, update))
+        self.throttle.end_step()
         for decoding, event in events:
             if isinstance(event, JackstayError) or event.finish_reason:
                 self.remove(decoding)
+        if resting and not (batch or events):
+            time.sleep(0.001)
         return events
 
-    @contextmanager
-    def _working_for(self, decoding: Decoding, events: list[Event]) -> Iterator[None]:
-        """Charge the time to this job, and let an error fail this job alone."""
-        try:
-            with self._fairness.charge(decoding.sequence):
-                yield
-        except JackstayError as error:
-            events.append((decoding, error))
-        except BaseException as error:  # A panic in llguidance is no Exception.
-            events.append((decoding, ServerError(f"Decoding failed: {type(error).__name__}")))
-
-    def _start_newcomers(self, events: list[Event]) -> None:
+    def _start_newcomers(self, resting: Container[int], events: list[Event]) -> None:
+        """Requests take turns, since making a matcher can be slow."""
         deadline = time.thread_time() + MAX_START_S
-        while self._newcomers and time.thread_time() < deadline:
-            decoding = self._newcomers.popleft()
+        turns = deque(request_id for request_id in self._newcomers if request_id not in resting)
+        while turns and time.thread_time() < deadline:
+            request_id = turns.popleft()
+            queue = self._newcomers.pop(request_id)
+            decoding = queue.popleft()
+            if queue:
+                self._newcomers[request_id] = queue
+                turns.append(request_id)
             if decoding.sequence not in self._decodings:
                 continue
-            with self._working_for(decoding, events):
+            with _failing_alone(decoding, events), self.throttle.charge(request_id):
                 decoding.start()
+                self.throttle.credit(request_id, 1 + decoding.cursor.num_forced)
                 if decoding.is_finished:
                     events.append((decoding, decoding.take_update()))
                 else:
-                    self.scheduler.add(decoding.sequence)
+                    self.admission.add(decoding.sequence)
 
-    def _mask_and_draft(self, decoding: Decoding, chunk: Chunk) -> _Entry:
-        entry = _Entry(decoding, chunk, decoding.list_score_points(chunk.end), [], [])
-        cursor = decoding.cursor
-        if chunk.end == len(cursor.tokens) and not cursor.finish_reason:
-            deadline = time.thread_time() + MAX_DRAFT_S
-            mask = cursor.compute_mask()
-            entry.points.append(SamplePoint(decoding.sampler, cursor.tokens, chunk.end, mask))
-            if (
-                self._drafter
-                and cursor.forks_cheaply
-                and not self._fairness.is_slow(chunk.sequence)
-            ):
-                self._draft(self._drafter, entry, deadline)
-        return entry
+    def _mask_and_draft(self, chunks: list[Chunk], events: list[Event]) -> list[_Entry]:
+        batch = []
+        for chunk in chunks:
+            decoding, request_id = self._decodings[chunk.sequence], chunk.sequence.request_id
+            if self.throttle.must_sit_out(request_id):
+                continue
+            entry = _Entry(decoding, chunk, decoding.list_score_points(chunk.end), [], [])
+            cursor, is_slow = decoding.cursor, self.throttle.is_slow(request_id)
+            with _failing_alone(decoding, events), self.throttle.charge(request_id):
+                if chunk.end == len(cursor.tokens) and not cursor.finish_reason:
+                    deadline = time.thread_time() + MAX_DRAFT_S
+                    entry.points.append(decoding.make_point(cursor))
+                    if self._drafter and cursor.forks_cheaply and not is_slow:
+                        self._draft(self._drafter, entry, deadline)
+                batch.append(entry)
+        return batch
 
     def _draft(self, drafter: Drafter, entry: _Entry, deadline: float) -> None:
         """Lengthen the chunk by draft tokens, and by what the grammar forces after each."""
         decoding, chunk, _, points, draft = entry
         ahead = decoding.cursor.fork()
-        num_running = len(self.scheduler.running)
+        num_running = self.admission.num_running
         min_rows = self._runner.count_min_rows(num_running)
+        max_end = chunk.end + min(chunk.max_draft_tokens, MAX_DRAFT_TOKENS)
         chance = 1.0
-        while proposed := drafter.propose(decoding.lookup, ahead.tokens, points[-1].mask):
+        while proposed := drafter.propose(decoding.job.cache, decoding.lookup, points[-1]):
             draft.append(proposed)
             chance *= proposed.chance
             try:
@@ -135,21 +150,18 @@ class Engine:
                 if (
                     ahead.finish_reason
                     or time.thread_time() > deadline
-                    or len(ahead.tokens) - points[0].position > MAX_DRAFT_TOKENS
+                    or len(ahead.tokens) > max_end
                     or not drafter.is_worth_feeding(chance, num_rows, num_running)
-                    or not self.scheduler.pool.grow(chunk.sequence.table, len(ahead.tokens))
+                    or not self.pool.grow(chunk.sequence.table, len(ahead.tokens))
                 ):
                     return
-                mask = ahead.compute_mask()
+                points.append(decoding.make_point(ahead))
             except JackstayError:
                 return  # The draft ran into a dead end of the grammar; the job itself has not.
-            points.append(SamplePoint(decoding.sampler, ahead.tokens, len(ahead.tokens), mask))
             chunk.token_ids += added
 
     def _run_model(self, batch: list[_Entry]) -> list[list[Sample]]:
         if not batch:
-            if self.scheduler.running:
-                time.sleep(0.001)  # All of them are resting.
             return []
         points = [entry.score_points + entry.points for entry in batch]
         for entry, own in zip(batch, points, strict=True):
@@ -159,7 +171,7 @@ class Engine:
 
     def _verify(self, entry: _Entry, samples: list[Sample]) -> Update | None:
         """Take the model's tokens, up to the first that differs from the draft."""
-        decoding, cursor = entry.decoding, entry.decoding.cursor
+        decoding, job, tokens = entry.decoding, entry.decoding.job, entry.decoding.cursor.tokens
         num_scores = len(entry.score_points)
         for score in samples[:num_scores]:
             decoding.accept_score(score())
@@ -167,11 +179,24 @@ class Engine:
         for point, sample, proposed in zip_longest(entry.points, samples[num_scores:], entry.draft):
             num_computed = point.position
             chosen = sample()
-            decoding.accept(chosen)
+            with self.throttle.charge(job.request_id):
+                decoding.accept(chosen)
+            self.throttle.credit(job.request_id, len(tokens) - point.position)
             if self._drafter:
-                self._drafter.learn(cursor.tokens, point.position, proposed, chosen.token_id)
+                self._drafter.learn(job.cache, point, proposed, chosen.token_id)
             if proposed is None or proposed.token != chosen.token_id:
                 break
-        self.scheduler.record(decoding.sequence, num_computed)
-        is_due = decoding.is_finished or (decoding.job.stream and entry.points)
+        self._scheduler.record(decoding.sequence, num_computed)
+        is_due = decoding.is_finished or (job.stream and entry.points)
         return decoding.take_update() if is_due else None
+
+
+@contextmanager
+def _failing_alone(decoding: Decoding, events: list[Event]) -> Iterator[None]:
+    """Let an error, such as a dead end of its grammar, fail this job and no other."""
+    try:
+        yield
+    except JackstayError as error:
+        events.append((decoding, error))
+    except BaseException as error:  # A panic in llguidance is no Exception.
+        events.append((decoding, ServerError(f"Decoding failed: {type(error).__name__}")))

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from jackstay.core.runtime import TokenLogprob
 from jackstay.engine.sampler import SamplePoint
-from jackstay.engine.scheduler import Chunk
+from jackstay.engine.sequence import Chunk
 
 Sample = Callable[[], TokenLogprob]
 """Gives the token at one sample point, or raises that job's `RequestError`. A runner may put off

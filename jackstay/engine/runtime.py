@@ -15,7 +15,6 @@ from jackstay.core.runtime import Job, Update
 from jackstay.engine.decoding import Decoding
 from jackstay.engine.engine import Engine, Event
 from jackstay.engine.runner import Runner
-from jackstay.engine.scheduler import StepLimits
 from jackstay.engine.speculation import Drafter
 from jackstay.errors import JackstayError, ServerError
 from jackstay.guides.translation import GrammarEngine
@@ -43,11 +42,10 @@ class EngineRuntime:
         self.max_seq_len = min(deployment.max_seq_len, runner.num_blocks * runner.block_size)
         self.max_prompt_len = self.max_seq_len - 1
         self._jump_forward = deployment.cpu.jump_forward
-        limits = StepLimits(deployment.max_batch_size, runner.max_step_tokens)
         drafter = None
         if deployment.cpu.drafts:
-            drafter = Drafter(runner.measure_step_overhead(), learns=deployment.prefix_cache)
-        self._engine = Engine(runner, limits, deployment.prefix_cache, drafter)
+            drafter = Drafter(runner.measure_step_overhead(), learns_ngrams=deployment.prefix_cache)
+        self._engine = Engine(runner, deployment.max_batch_size, deployment.prefix_cache, drafter)
         self._warm_up = runner.warm_up()
         self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._callers: dict[Decoding, _Caller] = {}
@@ -84,11 +82,10 @@ class EngineRuntime:
             raise ServerError(f"The runtime has been in one step for over {STUCK_AFTER_S} s.")
 
     def read_stats(self) -> dict[str, int]:
-        scheduler = self._engine.scheduler
         return {
-            "kv_blocks": scheduler.pool.num_blocks,
-            "kv_blocks_available": scheduler.pool.num_available,
-            "preemptions": scheduler.num_preemptions,
+            "kv_blocks": self._engine.pool.num_blocks,
+            "kv_blocks_available": self._engine.pool.num_available,
+            "preemptions": self._engine.admission.num_preemptions,
         }
 
     def close(self) -> None:

@@ -1,134 +1,102 @@
-"""Continuous batching: which tokens of which sequences the next step feeds. No tensors."""
+"""Continuous batching: which tokens of the running sequences the next step feeds.
 
-from collections import deque
-from collections.abc import Callable, Container
-from dataclasses import dataclass, field
-from typing import NamedTuple
+The unit of cost is the time of one token at the start of a sequence. Later tokens attend to more,
+so a step holds fewer of them and takes about as long.
+"""
 
-from jackstay.engine.blocks import BlockPool, BlockTable
+from operator import attrgetter
 
+from jackstay.engine.blocks import BlockPool
+from jackstay.engine.sequence import Chunk, Sequence, SequenceGroup
 
-@dataclass(eq=False, slots=True)
-class Sequence:
-    """A prompt chunk, a decode step and a jump-forward are all `tokens[num_computed:]`."""
-
-    tokens: list[int]
-    num_computed: int = 0
-    num_cached: int | None = None
-    """How many prompt tokens the prefix cache held when the sequence was first admitted."""
-    table: BlockTable = field(default_factory=BlockTable)
-    unscored: range = range(0)
-    """The prompt positions whose log-probabilities are still to be computed."""
-
-    @property
-    def num_cacheable(self) -> int:
-        """The cache holds no logits, so the token before a sample point must always be fed."""
-        return (self.unscored.start if self.unscored else len(self.tokens)) - 1
-
-
-@dataclass(slots=True)
-class Chunk:
-    """The tokens that one sequence feeds in one step, from position `start`."""
-
-    sequence: Sequence
-    start: int
-    token_ids: list[int]
-    sample_offsets: list[int] = field(default_factory=list)
-    """The offsets into `token_ids` after which a next token is needed."""
-
-    @property
-    def end(self) -> int:
-        return self.start + len(self.token_ids)
-
-
-class StepLimits(NamedTuple):
-    max_sequences: int
-    max_tokens: int
+DOUBLING_CONTEXT = 4096
+"""The context at which a token costs twice as much."""
+SEQUENCE_COST = 2
+"""What a chunk costs beside its tokens and its context, mostly for sampling."""
+CONTEXT_READ_TOKENS = 256
+"""Each chunk reads its context's keys and values, at a cost of one for this many tokens."""
+LARGE_RATIO = 4
 
 
 class Scheduler:
-    """First come, first served. When the cache is full, the youngest sequence starts over."""
+    """Deficit round robin over requests: each is credited an equal share of every step.
 
-    def __init__(
-        self, pool: BlockPool, limits: StepLimits, copy_block: Callable[[int, int], None]
-    ) -> None:
-        self.pool = pool
-        self.waiting: deque[Sequence] = deque()
-        self.running: list[Sequence] = []
-        self.num_preemptions = 0
-        self._limits = limits
-        self._copy_block = copy_block
+    A reply gets about one token a step however full the step is. So that a small request is
+    answered soon, a much larger one beside it may fill only a `LARGE_RATIO`th of each step.
+    """
 
-    def add(self, sequence: Sequence) -> None:
-        self.waiting.append(sequence)
+    def __init__(self, pool: BlockPool, max_step_tokens: int) -> None:
+        self._pool = pool
+        self._budget = max_step_tokens
+        self._num_steps = 0
 
-    def remove(self, sequence: Sequence) -> None:
-        if sequence in self.running:
-            self._vacate(sequence)
-        elif sequence in self.waiting:
-            self.waiting.remove(sequence)
+    def schedule(self, groups: list[SequenceGroup]) -> list[Chunk]:
+        """The chunks of the next step, the sequence that has waited longest first."""
+        self._num_steps += 1
+        demands = {group: _measure_demand(group) for group in groups}
+        limits = self._choose_limits(demands)
+        for group in groups:
+            demands[group] = min(demands[group], limits[group])
+            group.credit = min(group.credit + self._budget / len(groups), demands[group])
 
-    def schedule(self, resting: Container[Sequence] = ()) -> list[Chunk]:
-        num_preemptions = self.num_preemptions
-        budget = self._limits.max_tokens
         chunks: list[Chunk] = []
-        index = 0
-        while budget:
-            if index >= len(self.running):
-                is_crowded = self.num_preemptions > num_preemptions
-                if is_crowded or not self._admit():
-                    break
-            sequence = self.running[index]
-            if not self.pool.grow(sequence.table, len(sequence.tokens)):
-                self._preempt(self.running[-1])
-                continue
-            index += 1
-            if sequence in resting:
-                continue
-            start = sequence.num_computed
-            token_ids = sequence.tokens[start : start + budget]
-            chunks.append(Chunk(sequence, start, token_ids))
-            budget -= len(token_ids)
-        return chunks
+        left: float = self._budget
+        for group in sorted(groups, key=lambda g: (demands[g] - g.credit, demands[g])):
+            if left < 0.5:
+                break
+            own, cost = _cut_chunks(group, min(left, limits[group]))
+            for chunk in own:
+                unused = (limits[group] - cost) / len(own)
+                chunk.max_draft_tokens = int(unused / _token_cost(chunk.sequence))
+            chunks += own
+            left -= cost
+            group.total_cost += cost
+            group.credit = max(group.credit - cost, 0)
+        return sorted(chunks, key=attrgetter("sequence.last_step"))
 
     def record(self, sequence: Sequence, num_computed: int) -> None:
         """Note that the cache now holds the sequence's first `num_computed` tokens."""
-        sequence.num_computed = num_computed
-        self.pool.publish(sequence.table, sequence.tokens, num_computed)
+        # Others may be waiting for the last tokens of a prompt, but not for those of a reply.
+        held_back = 0 if sequence.is_prefilling else num_computed % self._pool.block_size
+        self._pool.publish(sequence.table, sequence.tokens, num_computed - held_back)
+        sequence.num_computed, sequence.last_step = num_computed, self._num_steps
 
-    def _admit(self) -> bool:
-        if not self.waiting or len(self.running) >= self._limits.max_sequences:
-            return False
-        sequence = self.waiting[0]
-        match = self.pool.match(sequence.tokens[: sequence.num_cacheable])
-        if self._is_being_computed(sequence, len(match.table.blocks) + 1):
-            return False
-        num_shared = len(match.table.blocks)
-        if not self.pool.claim(match, len(sequence.tokens)):
-            return False
-        if match.partial_block is not None:
-            self._copy_block(match.partial_block, match.table.blocks[num_shared])
-        sequence.table, sequence.num_computed = match.table, match.num_tokens
-        if sequence.num_cached is None:
-            sequence.num_cached = match.num_tokens
-        self.running.append(self.waiting.popleft())
-        return True
+    def _choose_limits(self, demands: dict[SequenceGroup, float]) -> dict[SequenceGroup, float]:
+        sizes = {group: group.total_cost + demand for group, demand in demands.items()}
+        smallest = min(sizes.values(), default=0)
+        limits = {}
+        for group, size in sizes.items():
+            fills_steps = len(group.running) > 1 or size > LARGE_RATIO * self._budget
+            is_large = fills_steps and size > LARGE_RATIO * smallest
+            limits[group] = self._budget / (LARGE_RATIO if is_large else 1)
+        return limits
 
-    def _is_being_computed(self, sequence: Sequence, num_blocks: int) -> bool:
-        """Whether a running sequence is about to publish these first blocks: worth the wait."""
-        length = num_blocks * self.pool.block_size
-        return self.pool.prefix_cache and any(
-            other.num_computed < length <= len(other.tokens)
-            and other.tokens[:length] == sequence.tokens[:length]
-            for other in self.running
-        )
 
-    def _preempt(self, sequence: Sequence) -> None:
-        self._vacate(sequence)
-        self.waiting.appendleft(sequence)
-        self.num_preemptions += 1
+def _cut_chunks(group: SequenceGroup, allowance: float) -> tuple[list[Chunk], float]:
+    """At least one token. The group's sequences take turns if not all of them fit."""
+    chunks: list[Chunk] = []
+    cost = 0.0
+    for sequence in sorted(group.running, key=attrgetter("last_step")):
+        fixed_cost = _chunk_cost(sequence) if chunks else 0
+        num_tokens = round((allowance - cost - fixed_cost) / _token_cost(sequence))
+        if chunks and num_tokens < 1:
+            break
+        start = sequence.num_computed
+        chunks.append(Chunk(sequence, start, sequence.tokens[start : start + max(num_tokens, 1)]))
+        cost += fixed_cost + len(chunks[-1].token_ids) * _token_cost(sequence)
+    return chunks, cost
 
-    def _vacate(self, sequence: Sequence) -> None:
-        self.running.remove(sequence)
-        self.pool.release(sequence.table, sequence.tokens, sequence.num_computed)
-        sequence.table, sequence.num_computed = BlockTable(), 0
+
+def _measure_demand(group: SequenceGroup) -> float:
+    """The cost of feeding all of the group's tokens now."""
+    tokens = sum((len(s.tokens) - s.num_computed) * _token_cost(s) for s in group.running)
+    return tokens + sum(map(_chunk_cost, group.running[1:]))
+
+
+def _token_cost(sequence: Sequence) -> float:
+    return 1 + sequence.num_computed / DOUBLING_CONTEXT
+
+
+def _chunk_cost(sequence: Sequence) -> float:
+    """Not charged for a request's first chunk, so that a full batch of replies fits one step."""
+    return SEQUENCE_COST + sequence.num_computed / CONTEXT_READ_TOKENS

@@ -3,21 +3,29 @@
 A draft token comes from prompt lookup, which copies what followed the same tokens earlier in the
 sequence, or from a table of n-grams of the model's earlier choices. Acceptance rates are counted as
 the server runs, and a token is drafted only if it is expected to save more time than it costs.
+
+Accepted drafts show in a reply's timing, so each owner has n-grams and counts of its own.
 """
 
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from jackstay.engine.sampler import Mask
+from jackstay.core.runtime import CacheScope
+from jackstay.engine.sampler import SamplePoint
 
 MAX_LOOKUP_MATCH = 5
-MAX_PLACES = 32
+MAX_LOOKUP_PLACES = 32
 MAX_NGRAM_CONTEXT = 3
-MAX_NGRAMS = 30_000
 MAX_FOLLOWERS = 8
+MAX_NGRAMS_PER_OWNER = 30_000
+MAX_NGRAMS = 60_000
+MAX_OWNERS = 1024
 SEQUENCE_COST_TOKENS = 1.5
 SAMPLE_COST_TOKENS = 0.3
+PRIOR_TRIES = 3
+"""How many tries the prior chance of a proposal counts for, beside an owner's own."""
 
 Evidence = tuple[int, ...]
 """What a proposal rests on, such as the length of a match. Acceptance is counted for each value."""
@@ -26,6 +34,7 @@ Evidence = tuple[int, ...]
 class Proposal(NamedTuple):
     token: int
     evidence: Evidence
+    prior: float
 
 
 class DraftToken(NamedTuple):
@@ -36,86 +45,110 @@ class DraftToken(NamedTuple):
 
 
 class PromptLookup:
-    """Finds earlier places in a growing sequence that end in the same tokens as `context`."""
+    """Finds earlier places in a growing sequence that end in the same tokens as a sample point."""
 
     def __init__(self, tokens: list[int]) -> None:
         self._tokens = tokens
         self._places_after: defaultdict[int, list[int]] = defaultdict(list)
         self._num_indexed = 1
 
-    def find(self, context: list[int], mask: Mask | None) -> Proposal | None:
-        tokens = self._tokens
+    def find(self, point: SamplePoint) -> Proposal | None:
+        tokens, mask = self._tokens, point.mask
         for place in range(self._num_indexed, len(tokens)):
             self._places_after[tokens[place - 1]].append(place)
         self._num_indexed = len(tokens)
+        places = self._places_after.get(point.tokens[point.position - 1], [])[-MAX_LOOKUP_PLACES:]
         matches = [
-            (self._count_matching(context, place), place)
-            for place in self._places_after.get(context[-1], [])[-MAX_PLACES:]
+            (self._count_matching(point, place), place)
+            for place in places
             if mask is None or mask[tokens[place]]
         ]
         if not matches:
             return None
         length, place = max(matches)
         is_contested = any(n == length and tokens[other] != tokens[place] for n, other in matches)
-        return Proposal(tokens[place], (length, is_contested))
+        return Proposal(tokens[place], (length, is_contested), 1 / 3)
 
-    def _count_matching(self, context: list[int], place: int) -> int:
+    def _count_matching(self, point: SamplePoint, place: int) -> int:
         length, limit = 1, min(MAX_LOOKUP_MATCH, place)
-        while length < limit and self._tokens[place - 1 - length] == context[-1 - length]:
+        while (
+            length < limit
+            and self._tokens[place - 1 - length] == point.tokens[point.position - 1 - length]
+        ):
             length += 1
         return length
 
 
 class NgramTable:
-    """What the model has chosen after each short run of tokens, in any request."""
+    """What the model has chosen after each short run of tokens."""
 
     def __init__(self) -> None:
         self._followers: OrderedDict[tuple[int, ...], dict[int, int]] = OrderedDict()
 
-    def find(self, context: list[int], mask: Mask | None) -> Proposal | None:
-        for ngram in _ngrams_before(context, len(context)):
-            followers = self._followers.get(ngram, {})
+    def __len__(self) -> int:
+        return len(self._followers)
+
+    def find(self, point: SamplePoint) -> Proposal | None:
+        mask = point.mask
+        for context in _list_contexts(point):
+            followers = self._followers.get(context, {})
             if allowed := [(n, t) for t, n in followers.items() if mask is None or mask[t]]:
                 count, token = max(allowed)
-                share = 4 * count // sum(n for n, _ in allowed)
-                return Proposal(token, (len(ngram), min(count.bit_length(), 3), share))
+                quarters = 4 * count // sum(n for n, _ in allowed)
+                return Proposal(token, (len(context), min(count.bit_length(), 3), quarters), 1 / 3)
         return None
 
-    def add(self, tokens: list[int], position: int, token: int) -> None:
-        for ngram in _ngrams_before(tokens, position):
-            followers = self._followers.setdefault(ngram, {})
-            self._followers.move_to_end(ngram)
+    def add(self, point: SamplePoint, token: int) -> None:
+        for context in _list_contexts(point):
+            followers = self._followers.setdefault(context, {})
+            self._followers.move_to_end(context)
             if token not in followers and len(followers) == MAX_FOLLOWERS:
                 del followers[min(followers, key=followers.__getitem__)]
             followers[token] = followers.get(token, 0) + 1
-        while len(self._followers) > MAX_NGRAMS:
+        while len(self._followers) > MAX_NGRAMS_PER_OWNER:
             self._followers.popitem(last=False)
 
 
-def _ngrams_before(tokens: list[int], position: int) -> Iterator[tuple[int, ...]]:
-    for length in range(min(MAX_NGRAM_CONTEXT, position), 0, -1):
-        yield tuple(tokens[position - length : position])
+def _list_contexts(point: SamplePoint) -> Iterator[tuple[int, ...]]:
+    """The longest first."""
+    for length in range(min(MAX_NGRAM_CONTEXT, point.position), 0, -1):
+        yield tuple(point.tokens[point.position - length : point.position])
+
+
+@dataclass(slots=True)
+class _History:
+    """What has been learned from one owner's jobs."""
+
+    ngrams: NgramTable = field(default_factory=NgramTable)
+    hits: Counter[Evidence] = field(default_factory=Counter)
+    tries: Counter[Evidence] = field(default_factory=Counter)
+
+    def estimate(self, proposal: Proposal) -> float:
+        hits = self.hits[proposal.evidence] + PRIOR_TRIES * proposal.prior
+        return hits / (self.tries[proposal.evidence] + PRIOR_TRIES)
 
 
 class Drafter:
-    def __init__(self, step_overhead_tokens: float, learns: bool) -> None:
+    def __init__(self, step_overhead_tokens: float, learns_ngrams: bool) -> None:
         self._step_overhead_tokens = step_overhead_tokens
-        self._learns = learns
-        self._ngrams = NgramTable()
-        self._hits: Counter[Evidence] = Counter()
-        self._tries: Counter[Evidence] = Counter()
+        self._learns_ngrams = learns_ngrams
+        self._histories: OrderedDict[tuple[bytes, bytes], _History] = OrderedDict()
+        self._num_ngrams = 0
 
     def propose(
-        self, lookup: PromptLookup, context: list[int], mask: Mask | None
+        self, scope: CacheScope, lookup: PromptLookup, point: SamplePoint
     ) -> DraftToken | None:
-        copied, counted = lookup.find(context, mask), self._ngrams.find(context, mask)
-        found = [proposal for proposal in (counted, copied) if proposal]
+        history = self._recall(scope)
+        found = [each for each in (history.ngrams.find(point), lookup.find(point)) if each]
         if not found:
             return None
         # Where the two agree, n-gram counts predict acceptance better than a match's length.
         distinct = found[:1] if found[0].token == found[-1].token else found
-        proposals = [Proposal(c.token, (len(found), len(distinct), *c.evidence)) for c in distinct]
-        chance, token = max((self._estimate(evidence), token) for token, evidence in proposals)
+        proposals = [
+            Proposal(token, (len(found), len(distinct), *evidence), prior)
+            for token, evidence, prior in distinct
+        ]
+        chance, token = max((history.estimate(each), each.token) for each in proposals)
         return DraftToken(token, chance, proposals)
 
     def is_worth_feeding(self, chance: float, num_rows: int, num_sequences: int) -> bool:
@@ -123,12 +156,23 @@ class Drafter:
         saved = self._step_overhead_tokens / num_sequences + SEQUENCE_COST_TOKENS
         return chance * saved > (1 - chance) * (num_rows + SAMPLE_COST_TOKENS)
 
-    def learn(self, tokens: list[int], position: int, draft: DraftToken | None, token: int) -> None:
-        for proposal, evidence in draft.proposals if draft else ():
-            self._hits[evidence] += proposal == token
-            self._tries[evidence] += 1
-        if self._learns:
-            self._ngrams.add(tokens, position, token)
+    def learn(
+        self, scope: CacheScope, point: SamplePoint, draft: DraftToken | None, chosen: int
+    ) -> None:
+        history = self._recall(scope)
+        for proposal in draft.proposals if draft else ():
+            history.hits[proposal.evidence] += proposal.token == chosen
+            history.tries[proposal.evidence] += 1
+        if self._learns_ngrams:
+            self._num_ngrams -= len(history.ngrams)
+            history.ngrams.add(point, chosen)
+            self._num_ngrams += len(history.ngrams)
 
-    def _estimate(self, evidence: Evidence) -> float:
-        return (self._hits[evidence] + 1) / (self._tries[evidence] + 3)
+    def _recall(self, scope: CacheScope) -> _History:
+        """Past the limits, the owner that has been quiet longest is forgotten."""
+        key = scope.partition, scope.owner
+        history = self._histories[key] = self._histories.get(key) or _History()
+        self._histories.move_to_end(key)
+        while len(self._histories) > MAX_OWNERS or self._num_ngrams > MAX_NGRAMS:
+            self._num_ngrams -= len(self._histories.popitem(last=False)[1].ngrams)
+        return history

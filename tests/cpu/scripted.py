@@ -1,14 +1,17 @@
 """A model without tensors, whose replies go wrong if the cache ever holds the wrong tokens."""
 
 from functools import partial
+from itertools import count
 
 import numpy as np
 
 from jackstay.core.runtime import Job
 from jackstay.engine.decoding import Decoding
+from jackstay.engine.engine import Engine
 
 NUM_LOGITS = 6
 END = 0
+_request_ids = count(1)
 
 
 def next_token(context):
@@ -31,7 +34,8 @@ class ScriptedRunner:
 
     num_logits = NUM_LOGITS
 
-    def __init__(self, num_blocks, block_size=4):
+    def __init__(self, num_blocks, max_step_tokens, block_size=4):
+        self.max_step_tokens = max_step_tokens
         self.num_blocks = num_blocks
         self.block_size = block_size
         self.memory = [[None] * block_size for _ in range(num_blocks)]
@@ -65,10 +69,22 @@ class ScriptedRunner:
         return [token for block in chunk.sequence.table.blocks for token in self.memory[block]]
 
 
-def submit(engine, prompt, max_tokens=1):
-    decoding = Decoding(Job(list(prompt), max_tokens, (END,)), NUM_LOGITS, jump_forward=True)
+def make_engine(num_blocks=64, max_sequences=8, max_tokens=64, prefix_cache=True, drafter=None):
+    runner = ScriptedRunner(num_blocks, max_tokens)
+    return Engine(runner, max_sequences, prefix_cache, drafter), runner
+
+
+def submit(engine, prompt, max_tokens=1, ends=(END,), **fields):
+    """A request of its own, unless `request_id` is given."""
+    job = Job(list(prompt), max_tokens, ends, **{"request_id": next(_request_ids)} | fields)
+    decoding = Decoding(job, NUM_LOGITS, jump_forward=True)
     engine.add(decoding)
     return decoding
+
+
+def count_cached(engine, prompt, **fields):
+    decoding = submit(engine, prompt, **fields)
+    return finish(engine)[decoding].num_cached_tokens
 
 
 def finish(engine):

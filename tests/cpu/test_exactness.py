@@ -44,7 +44,10 @@ TINY_MODELS = {
 
 
 def make_jobs(tokenizer, sampling=SamplingParams()):  # noqa: B008
-    return [Job(tokenizer.encode(text), 34, tokenizer.end_token_ids, sampling) for text in PROMPTS]
+    return [
+        Job(tokenizer.encode(text), 34, tokenizer.end_token_ids, sampling, request_id=index)
+        for index, text in enumerate(PROMPTS)
+    ]
 
 
 def generate_with_transformers(model, job):

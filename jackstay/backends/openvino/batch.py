@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from jackstay.engine.scheduler import Chunk
+from jackstay.engine.sequence import Chunk
 
 
 def round_up_rows(num_rows: int) -> int:

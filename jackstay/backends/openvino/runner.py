@@ -20,7 +20,7 @@ from jackstay.config import CpuOptions
 from jackstay.engine.blocks import BlockTable
 from jackstay.engine.runner import Sample
 from jackstay.engine.sampler import Mask, SamplePoint
-from jackstay.engine.scheduler import Chunk, Sequence
+from jackstay.engine.sequence import Chunk, Sequence
 from jackstay.errors import SetupError
 
 NARROW_MASK_TOKENS = 256

@@ -1,6 +1,6 @@
 """The rate of `jackstay batch` as a share of the rate of bare gRPC requests, on a running server.
 
-    python benchmarks/batch_rate.py benchmarks/workloads/label.jsonl --url grpc://localhost:8001
+    python benchmarks/batch_rate.py benchmarks/workloads/intents.jsonl --url grpc://localhost:8001
 
 The workload's rows must share one schema and one system message. The two sides take turns, and
 each turn tags its prompts, so that none is served from an earlier turn's cache.
@@ -28,7 +28,7 @@ def new_tag() -> str:
 
 async def time_grpc(rows: list[Row], url: str, concurrency: int) -> float:
     tag = new_tag()
-    requests = [row.to_wire(tag, stream=False) for row in rows]
+    requests = [row.to_request(tag) for row in rows]
     start = time.perf_counter()
     async with open_transport(url) as transport:
 

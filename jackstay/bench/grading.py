@@ -1,17 +1,35 @@
-"""Whether a call has the right arguments, by the Berkeley Function Calling Leaderboard's rules."""
+"""Whether a reply is right: by its gold values, and by the accepted arguments of a call.
+
+The second follows the Berkeley Function Calling Leaderboard's rules.
+"""
 
 import json
 import re
 from typing import Any
 
 
-def is_right_call(reply: str, accepted: dict[str, list[Any]]) -> bool:
-    """`reply` is JSON of the form {"name": ..., "arguments": {...}}."""
+def is_right(reply: str, gold: Any, accepted_arguments: dict[str, list[Any]] | None) -> bool:
+    """Either standard may be None. A reply that is no JSON is taken as a text."""
     try:
-        call = json.loads(reply)
+        value = json.loads(reply)
     except ValueError:
+        value = reply.strip()
+    if gold is not None and not _has_gold(value, gold):
         return False
-    return isinstance(call, dict) and _is_accepted(call.get("arguments"), accepted)
+    return accepted_arguments is None or (
+        isinstance(value, dict) and _is_accepted(value.get("arguments"), accepted_arguments)
+    )
+
+
+def _has_gold(value: Any, gold: Any) -> bool:
+    """An object may have keys that its gold does not grade. One that is absent counts as null."""
+    match value, gold:
+        case dict(), dict():
+            return all(_has_gold(value.get(key), right) for key, right in gold.items())
+        case list(), list():
+            return len(value) == len(gold) and all(map(_has_gold, value, gold))
+        case _:
+            return _is_accepted(value, gold)
 
 
 def _is_accepted(value: Any, accepted: Any) -> bool:

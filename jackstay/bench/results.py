@@ -10,6 +10,8 @@ from pydantic import BaseModel
 
 from jackstay.bench.timing import Outcome, Turn
 
+_MONOTONOUS_SHARE = 0.8
+
 
 class Percentiles(BaseModel):
     p50: float
@@ -31,6 +33,9 @@ class Measurement(BaseModel):
     elapsed_s: float
     valid_per_s: float
     valid_share: float
+    num_right: int | None
+    """None if no row is graded."""
+    num_distinct: int
     first_token_s: Percentiles | None
     latency_s: Percentiles | None
     tokens_per_reply: float | None
@@ -45,14 +50,17 @@ class Measurement(BaseModel):
         judged = [(outcome, outcome.fault) for turn in turns for outcome in turn.outcomes]
         valid = [outcome for outcome, fault in judged if not fault]
         counts = [outcome.last for outcome in valid if outcome.last]
-        num_input_tokens = sum(piece.num_input_tokens for piece in counts)
-        num_cached_tokens = sum(piece.num_cached_tokens for piece in counts)
+        num_input_tokens = sum(count.num_input_tokens for count in counts)
+        num_cached_tokens = sum(count.num_cached_tokens for count in counts)
+        is_graded = any(outcome.row.is_graded for outcome, _ in judged)
         elapsed_s = sum(turn.elapsed_s for turn in turns)
         return cls(
             num_requests=len(judged),
             elapsed_s=elapsed_s,
             valid_per_s=len(valid) / elapsed_s,
             valid_share=len(valid) / len(judged),
+            num_right=sum(o.is_right for o in valid) if is_graded else None,
+            num_distinct=len({outcome.text for outcome in valid}),
             first_token_s=Percentiles.of([o.first_token_s for o in valid if o.first_token_s]),
             latency_s=Percentiles.of([outcome.latency_s for outcome in valid]),
             tokens_per_reply=fmean(p.num_output_tokens for p in counts) if counts else None,
@@ -73,19 +81,31 @@ class Cell(BaseModel):
                 self.servers[name].ratio = self.servers[name].valid_per_s / best
 
 
-class RightCalls(BaseModel):
-    """Over every row of a workload that has `accepted_arguments`, the warm-up's too."""
+class Answers(BaseModel):
+    """What one server said over every row of a workload, the warm-up's too."""
 
     workload: str
     server: str
+    num_replies: int
+    num_graded: int
     num_right: int
-    num_calls: int
+    num_distinct: int
+    is_monotonous: bool
+    """Nearly all replies are the same. Drafts guess such replies whole, which inflates the rate."""
 
     @classmethod
     def of(cls, workload: str, server: str, outcomes: list[Outcome]) -> Self:
-        calls = [outcome for outcome in outcomes if outcome.row.accepted_arguments is not None]
-        num_right = sum(outcome.is_right_call for outcome in calls)
-        return cls(workload=workload, server=server, num_right=num_right, num_calls=len(calls))
+        counts = Counter(outcome.text for outcome in outcomes if not outcome.fault)
+        num_commonest = max(counts.values(), default=0)
+        return cls(
+            workload=workload,
+            server=server,
+            num_replies=counts.total(),
+            num_graded=sum(outcome.row.is_graded for outcome in outcomes),
+            num_right=sum(outcome.is_right for outcome in outcomes),
+            num_distinct=len(counts),
+            is_monotonous=num_commonest > max(_MONOTONOUS_SHARE * counts.total(), 2),
+        )
 
 
 class Summary(BaseModel):
@@ -113,12 +133,12 @@ class Summary(BaseModel):
 
 
 class Results(BaseModel):
-    format_version: Literal[1] = 1
+    format_version: Literal[2] = 2
     servers: dict[str, str]
     """Each server's URL."""
     peers: list[str]
     is_streamed: bool
     is_tagged: bool
     cells: list[Cell]
-    right_calls: list[RightCalls]
+    answers: list[Answers]
     summaries: list[Summary]

@@ -7,8 +7,8 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from typing import Self
 
-from jackstay.bench.plan import WorkloadPlan
-from jackstay.bench.results import Cell, Measurement, Results, RightCalls, Summary
+from jackstay.bench.results import Answers, Cell, Measurement, Results, Summary
+from jackstay.bench.schedule import Schedule
 from jackstay.bench.timing import Turn, take_turn
 from jackstay.bench.workload import Row
 from jackstay.client.transports import RemoteTransport, open_transport
@@ -38,21 +38,23 @@ class Bench:
     servers: Sequence[Server]
     stream: bool = True
     tag_prompts: bool = True
+    cache_salt: str | None = None
+    """For our servers. By default none is sent, as most clients send none."""
     on_progress: Callable[[str, int], None] = lambda step, num_requests: None
 
-    async def run(self, plans: Sequence[WorkloadPlan]) -> Results:
+    async def run(self, schedules: Sequence[Schedule]) -> Results:
         _check_distinct("servers", [server.name for server in self.servers])
         _check_distinct("servers", [server.transport.endpoint.url for server in self.servers])
-        _check_distinct("workloads", [plan.workload.name for plan in plans])
+        _check_distinct("workloads", [schedule.workload.name for schedule in schedules])
         cells: list[Cell] = []
-        right_calls: list[RightCalls] = []
+        answers: list[Answers] = []
         async with AsyncExitStack() as stack:
             for server in self.servers:
                 await stack.enter_async_context(server.transport)
-            for plan in plans:
-                new_cells, new_calls = await self._run_workload(plan)
+            for schedule in schedules:
+                new_cells, new_answers = await self._run_workload(schedule)
                 cells += new_cells
-                right_calls += [calls for calls in new_calls if calls.num_calls]
+                answers += new_answers
         rivals = self._rivals()
         for cell in cells:
             cell.compare(rivals)
@@ -63,20 +65,20 @@ class Bench:
             is_streamed=self.stream,
             is_tagged=self.tag_prompts,
             cells=cells,
-            right_calls=right_calls,
+            answers=answers,
             summaries=list(filter(None, summaries)),
         )
 
-    async def _run_workload(self, plan: WorkloadPlan) -> tuple[list[Cell], list[RightCalls]]:
-        name, tags = plan.workload.name, self._new_tags()
-        warm_up = await self._round(f"{name}, warm-up", plan.warm_up, max(plan.turns), tags)
+    async def _run_workload(self, schedule: Schedule) -> tuple[list[Cell], list[Answers]]:
+        name, tags = schedule.workload.name, self._new_tags()
+        warm_up = await self._round(f"{name}, warm-up", schedule.warm_up, max(schedule.turns), tags)
         for server, turn in warm_up.items():
             if all(outcome.error for outcome in turn.outcomes):
                 raise SetupError(
-                    f"{server} failed all of {name}'s warm-up: {turn.outcomes[0].error}"
+                    f"{server} failed all of the warm-up of {name}: {turn.outcomes[0].error}"
                 )
         cells, every_round = [], [warm_up]
-        for concurrency, turns in plan.turns.items():
+        for concurrency, turns in schedule.turns.items():
             step = f"{name}, {concurrency} in flight"
             rounds = [
                 await self._round(step, rows, concurrency, tags, first=number)
@@ -84,15 +86,15 @@ class Bench:
             ]
             every_round += rounds
             measured = {s.name: Measurement.of([r[s.name] for r in rounds]) for s in self.servers}
-            is_guided = plan.workload.is_guided
+            is_guided = schedule.workload.is_guided
             cells.append(
                 Cell(workload=name, is_guided=is_guided, concurrency=concurrency, servers=measured)
             )
-        right_calls = [
-            RightCalls.of(name, s.name, [o for r in every_round for o in r[s.name].outcomes])
+        answers = [
+            Answers.of(name, s.name, [o for r in every_round for o in r[s.name].outcomes])
             for s in self.servers
         ]
-        return cells, right_calls
+        return cells, answers
 
     async def _round(
         self, step: str, rows: list[Row], concurrency: int, tags: dict[str, str], first: int = 0
@@ -103,9 +105,11 @@ class Bench:
         for server in [*self.servers[first:], *self.servers[:first]]:
             await asyncio.sleep(_SETTLE_S)
             tag = tags[server.transport.endpoint.protocol]
-            turns[server.name] = await take_turn(
-                server.transport, rows, concurrency, tag, self.stream
-            )
+            inputs = {
+                "stream": self.stream,
+                "cache_salt": None if server.is_peer else self.cache_salt,
+            }
+            turns[server.name] = await take_turn(server.transport, rows, concurrency, tag, inputs)
             self.on_progress(step, len(rows))
         return turns
 

@@ -4,13 +4,16 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from jackstay.bench.results import Measurement, Results, Summary
+from jackstay.bench.results import Answers, Measurement, Results, Summary
+from jackstay.bench.schedule import MIN_CELL_ROWS
 
 _HEADINGS = [
     "in\nflight",
     "valid\nper s",
     "ratio",
     "valid",
+    "right",
+    "distinct",
     "tokens\nper reply",
     "first\ntoken ms",
     "p50\nms",
@@ -51,6 +54,8 @@ def _figures(m: Measurement) -> list[str]:
         f"{m.valid_per_s:.2f}",
         "" if m.ratio is None else f"{m.ratio:.2f}×",
         f"{round(m.valid_share * m.num_requests)}/{m.num_requests}",
+        "" if m.num_right is None else str(m.num_right),
+        str(m.num_distinct),
         f"{m.tokens_per_reply:.1f}" if m.tokens_per_reply else "",
         *("" if value is None else f"{value * 1000:.0f}" for value in seconds),
     ]
@@ -63,9 +68,24 @@ def _notes(results: Results) -> list[str]:
         for name, measurement in cell.servers.items()
         for fault, count in list(measurement.faults.items())[:3]
     ]
-    calls = [
-        f"{c.server}, {c.workload}: {c.num_right} of {c.num_calls} calls right "
-        f"({c.num_right / c.num_calls:.1%})"
-        for c in results.right_calls
+    few = [
+        f"{cell.workload} at {cell.concurrency}: only {count} requests, too few to publish"
+        for cell in results.cells
+        if (count := min(m.num_requests for m in cell.servers.values())) < MIN_CELL_ROWS
     ]
-    return [*faults, *calls, *map(describe, results.summaries)]
+    return [
+        *faults,
+        *few,
+        *map(_describe_answers, results.answers),
+        *map(describe, results.summaries),
+    ]
+
+
+def _describe_answers(answers: Answers) -> str:
+    parts = [f"{answers.num_distinct} distinct of {answers.num_replies} replies"]
+    if answers.num_graded:
+        share = answers.num_right / answers.num_graded
+        parts.insert(0, f"{answers.num_right} of {answers.num_graded} right ({share:.1%})")
+    if answers.is_monotonous:
+        parts.append("NEARLY ALL THE SAME, so the rate says little of real work")
+    return f"{answers.server}, {answers.workload}: {', '.join(parts)}"

@@ -2,10 +2,10 @@
 
 import time
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jackstay import types
-from jackstay.bench.grading import is_right_call
+from jackstay.bench.grading import is_right
 from jackstay.bench.workload import Row
 from jackstay.client.concurrency import for_each
 from jackstay.client.transports import Transport
@@ -33,9 +33,13 @@ class Outcome:
         return None
 
     @property
-    def is_right_call(self) -> bool:
-        accepted = self.row.accepted_arguments
-        return accepted is not None and not self.fault and is_right_call(self.text, accepted)
+    def is_right(self) -> bool:
+        row = self.row
+        return (
+            row.is_graded
+            and not self.fault
+            and is_right(self.text, row.gold, row.accepted_arguments)
+        )
 
 
 class Turn(NamedTuple):
@@ -44,10 +48,11 @@ class Turn(NamedTuple):
 
 
 async def take_turn(
-    transport: Transport, rows: list[Row], concurrency: int, tag: str, stream: bool
+    transport: Transport, rows: list[Row], concurrency: int, tag: str, inputs: dict[str, Any]
 ) -> Turn:
+    """`inputs` are laid over each row's request."""
     outcomes = [Outcome(row) for row in rows]
-    requests = [row.to_wire(tag, stream) for row in rows]
+    requests = [row.to_request(tag).model_copy(update=inputs) for row in rows]
     pairs = zip(requests, outcomes, strict=True)
     start = time.perf_counter()
     await for_each(pairs, lambda pair: _send(transport, *pair), concurrency)
@@ -57,9 +62,9 @@ async def take_turn(
 async def _send(transport: Transport, request: types.Request, outcome: Outcome) -> None:
     start = time.perf_counter()
     try:
-        async for pieces in transport.send(request):
-            outcome.text += "".join(piece.text_output for piece in pieces)
-            outcome.last = pieces[-1]
+        async for outputs in transport.send(request):
+            outcome.text += "".join(output.text_output for output in outputs)
+            outcome.last = outputs[-1]
             if request.stream and outcome.text and outcome.first_token_s is None:
                 outcome.first_token_s = time.perf_counter() - start
     except JackstayError as error:

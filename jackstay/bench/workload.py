@@ -29,6 +29,8 @@ class Row(BaseModel):
     messages: tuple[Message, ...] = Field(min_length=1)
     schema_: dict[str, Any] | None = Field(None, alias="schema")
     max_tokens: PositiveInt = 256
+    gold: Any = None
+    """The right reply or, for an object, the right values of the keys that are graded."""
     accepted_arguments: dict[str, list[Any]] | None = None
     """The right values of each argument of a call; "" means that it may be absent."""
 
@@ -36,7 +38,11 @@ class Row(BaseModel):
     def guide(self) -> Guide | None:
         return None if self.schema_ is None else Guide.json_schema(self.schema_)
 
-    def to_wire(self, tag: str, stream: bool) -> types.Request:
+    @property
+    def is_graded(self) -> bool:
+        return self.gold is not None or self.accepted_arguments is not None
+
+    def to_request(self, tag: str) -> types.Request:
         """A greedy request whose first message begins with `tag`."""
         messages = [message.model_dump() for message in self.messages]
         messages[0]["content"] = tag + messages[0]["content"]
@@ -44,7 +50,6 @@ class Row(BaseModel):
             messages=json.dumps(messages),
             max_tokens=self.max_tokens,
             temperature=0,
-            stream=stream,
             timeout_s=_TIMEOUT_S,
             guided_decoding_guide_type=self.guide.kind if self.guide else None,
             guided_decoding_guide=self.guide.source if self.guide else None,

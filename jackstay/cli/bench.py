@@ -25,6 +25,7 @@ def bench(
     model: str | None = None,
     stream: bool = True,
     tag: bool = True,
+    cache_salt: str | None = None,
     json: Path | None = None,
     chart: Path | None = None,
 ) -> None:
@@ -34,7 +35,7 @@ def bench(
     --peer llama.cpp=http://localhost:8080/v1 --chart speed.svg`
 
     Args:
-        workloads: JSONL files with `messages`, `schema` and `max_tokens` on each line.
+        workloads: JSONL files with `messages`, `schema`, `max_tokens` and `gold` on each line.
         url: A server to time, as URL or NAME=URL. May be repeated.
         peer: A server to compare with, as URL or NAME=URL. May be repeated.
         concurrency: Requests in flight. May be repeated.
@@ -42,6 +43,7 @@ def bench(
         model: The model to ask for, on OpenAI-compatible servers that list several.
         stream: Stream the replies, which gives the time to the first token.
         tag: Begin the prompts with a random number, so that no cache holds them from before.
+        cache_salt: Send this to each --url, whose requests then share the cache to the token.
         json: Write every figure to this file.
         chart: Draw a chart in this .svg, .png or .pdf file.
     """
@@ -51,25 +53,27 @@ def bench(
     from rich.markup import escape
     from rich.progress import Progress
 
-    from jackstay.bench.plan import WorkloadPlan
     from jackstay.bench.run import Bench, Server
+    from jackstay.bench.schedule import Schedule
     from jackstay.bench.table import print_results
     from jackstay.bench.workload import Workload
 
     _check_outputs(json, chart)
-    plans = [
-        WorkloadPlan.of(Workload.read(path, limit), sorted(set(concurrency))) for path in workloads
+    schedules = [
+        Schedule.of(Workload.read(path, limit), sorted(set(concurrency))) for path in workloads
     ]
     servers = [Server.open(spec, is_peer=False, model=model) for spec in url or [""]]
     servers += [Server.open(spec, is_peer=True, model=model) for spec in peer or []]
     # Redrawn between turns only, so that it takes no time from a server.
     with Progress(console=Console(stderr=True), auto_refresh=False, transient=True) as progress:
-        task = progress.add_task("", total=len(servers) * sum(len(p.workload.rows) for p in plans))
+        task = progress.add_task(
+            "", total=len(servers) * sum(len(s.workload.rows) for s in schedules)
+        )
 
         def advance(step: str, num_requests: int) -> None:
             progress.update(task, description=escape(step), advance=num_requests, refresh=True)
 
-        results = asyncio.run(Bench(servers, stream, tag, advance).run(plans))
+        results = asyncio.run(Bench(servers, stream, tag, cache_salt, advance).run(schedules))
     print_results(results)
     if json:
         json.write_text(results.model_dump_json(indent=2) + "\n", encoding="utf-8")

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from jackstay.bench.grading import is_right_call
-from jackstay.bench.plan import WorkloadPlan
+from jackstay.bench.grading import is_right
+from jackstay.bench.schedule import Schedule
 from jackstay.bench.workload import Workload
 from jackstay.cli import app
 from jackstay.errors import ServerError, SetupError
@@ -91,7 +91,8 @@ def test_a_run_against_two_peers(tmp_path, capsys):
     assert measured["valid_per_s"] == 8 / measured["elapsed_s"]
     assert len(measured["faults"]) == 3
     assert cells["calls", 1]["ours"]["tokens_per_reply"] == len('{"arguments": {"n": 4}}')
-    assert [calls["num_right"] for calls in results["right_calls"]] == [20, 20, 16]
+    assert [answers["num_right"] for answers in results["answers"]] == [20, 20, 16, 0, 0, 0]
+    assert (measured["num_right"], measured["num_distinct"]) == (8, 8)
     for servers in cells.values():
         best = max(servers[peer]["valid_per_s"] for peer in ("fair", "sloppy"))
         assert servers["ours"]["ratio"] == servers["ours"]["valid_per_s"] / best
@@ -103,7 +104,7 @@ def test_a_run_against_two_peers(tmp_path, capsys):
     table = capsys.readouterr().out
     assert "8/11" in table
     assert "sloppy, calls at 4: 1 not valid: it broke" in table
-    assert "sloppy, calls: 16 of 20 calls right (80.0%)" in table
+    assert "sloppy, calls: 16 of 20 right (80.0%), 17 distinct of 17 replies\n" in table
     assert f"{cells['free', 4]['sloppy']['valid_per_s']:.2f}" in (tmp_path / "out.svg").read_text()
 
 
@@ -119,7 +120,7 @@ def test_a_second_run_sends_new_prompts(tmp_path, flags, num_different):
 def test_three_doors_of_one_real_server_share_no_whole_prompt(server, tmp_path):
     urls = [f"--url={url}" for url in (server.grpc_url, server.http_url, server.openai_url)]
     output = tmp_path / "out.json"
-    bench(SHIPPED / "tools.jsonl", *urls, "--limit=4", "--concurrency=2", "--json", output)
+    bench(SHIPPED / "calls.jsonl", *urls, "--limit=4", "--concurrency=2", "--json", output)
     (cell,) = json.loads(output.read_text())["cells"]
     assert len(cell["servers"]) == 3
     for measured in cell["servers"].values():
@@ -132,8 +133,10 @@ def test_a_server_that_is_down_stops_the_run(tmp_path):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         url = f"gone=http://127.0.0.1:{unused.getsockname()[1]}/v1"
-        with pytest.raises(SetupError, match=r"gone failed all of label's warm-up: .*running"):
-            bench(SHIPPED / "label.jsonl", "--url", url)
+        with pytest.raises(
+            SetupError, match=r"gone failed all of the warm-up of intents: .*running"
+        ):
+            bench(SHIPPED / "intents.jsonl", "--url", url)
 
 
 @pytest.mark.parametrize(
@@ -152,32 +155,74 @@ def test_a_bad_workload_is_refused_before_anything_is_sent(tmp_path, line, messa
         bench(tmp_path / "w.jsonl")
 
 
-@pytest.mark.parametrize("flags", [("--json", "label.jsonl"), ("--chart", "missing/chart.svg")])
+@pytest.mark.parametrize("flags", [("--json", "intents.jsonl"), ("--chart", "missing/chart.svg")])
 def test_a_bad_output_is_refused_before_anything_is_sent(flags):
     with pytest.raises(SetupError, match=flags[0]):
-        bench(SHIPPED / "label.jsonl", *flags)
+        bench(SHIPPED / "intents.jsonl", *flags)
 
 
 @pytest.mark.parametrize("concurrencies", [[1], [1, 16], [2, 3, 7], [39]])
 def test_every_row_is_used_once(concurrencies):
     workload = Workload.read(SHIPPED / "free.jsonl")
-    plan = WorkloadPlan.of(workload, concurrencies)
+    plan = Schedule.of(workload, concurrencies)
     timed = [row for turns in plan.turns.values() for turn in turns for row in turn]
     assert plan.warm_up + timed == workload.rows
     assert all(len(turn) >= size for size, turns in plan.turns.items() for turn in turns)
 
 
-def test_the_shipped_answers_fit_their_schemas():
-    for row in Workload.read(SHIPPED / "tools.jsonl").rows:
-        first = {key: options[0] for key, options in row.accepted_arguments.items()}
-        arguments = {key: value for key, value in first.items() if value != ""}
-        call = json.dumps({"name": row.id, "arguments": arguments})
-        row.guide.check(call)
-        assert is_right_call(call, row.accepted_arguments)
+@pytest.mark.parametrize("name", ["intents", "slots", "calls", "judge"])
+def test_the_shipped_answers_vary_and_fit_their_schemas(name):
+    replies = []
+    for row in Workload.read(SHIPPED / f"{name}.jsonl").rows:
+        reply = ({"request": ""} if name == "judge" else {}) | row.gold
+        if accepted := row.accepted_arguments:
+            reply["arguments"] = {key: some[0] for key, some in accepted.items() if "" not in some}
+        replies.append(json.dumps(reply))
+        row.guide.check(replies[-1])
+        assert is_right(replies[-1], row.gold, accepted)
+    assert max(map(replies.count, replies)) <= len(replies) / 2
+
+
+def test_every_cell_of_a_shipped_workload_has_a_dozen_rows_of_its_own():
+    workloads = [Workload.read(path) for path in SHIPPED.glob("*.jsonl")]
+    texts = [row.messages[-1].content for workload in workloads for row in workload.rows]
+    assert len(set(texts)) == len(texts) == 400
+    for workload in workloads:
+        turns = Schedule.of(workload, [1, 16]).turns
+        assert min(sum(map(len, cell)) for cell in turns.values()) >= 12
+
+
+def test_equal_replies_are_flagged_and_a_salt_is_sent_only_when_asked(tmp_path, capsys):
+    parrot = Caller(dict.fromkeys(range(9), '{"arguments": {}}'), [])
+    with serve(parrot) as url:
+        workload = write_workload(tmp_path / "w.jsonl", 10)
+        for flags in ([], ["--cache-salt=s"]):
+            bench(workload, "--url", url, "--concurrency", 1, *flags)
+    assert [request.cache_salt for request in parrot.requests] == [None] * 10 + ["s"] * 10
+    printed = capsys.readouterr().out
+    assert "1 of 10 right (10.0%), 2 distinct of 10 replies, NEARLY ALL THE SAME" in printed
+    assert "w at 1: only 8 requests" in printed
 
 
 @pytest.mark.parametrize(
-    ("arguments", "accepted", "is_right"),
+    ("reply", "gold", "expected"),
+    [
+        ('{"why": "x", "fits": false}', {"fits": False}, True),
+        ('{"fits": 0}', {"fits": False}, False),
+        ('{"city": "new York"}', {"city": "New York", "day": None}, True),
+        ('{"city": "York", "day": "Monday"}', {"city": "York", "day": None}, False),
+        ('[{"a": 1, "b": 2}]', [{"a": 1}], True),
+        ('"red"', "red", True),
+        ("Red\n", "red", True),
+        ('"red"', {"colour": "red"}, False),
+    ],
+)
+def test_gold(reply, gold, expected):
+    assert is_right(reply, gold, None) == expected
+
+
+@pytest.mark.parametrize(
+    ("arguments", "accepted", "expected"),
     [
         ({"a": 5}, {"a": [5.0], "b": ["", "x"]}, True),
         ({"a": 5}, {"a": [5], "b": ["x"]}, False),
@@ -190,5 +235,5 @@ def test_the_shipped_answers_fit_their_schemas():
         ([], {}, False),
     ],
 )
-def test_right_calls(arguments, accepted, is_right):
-    assert is_right_call(json.dumps({"name": "f", "arguments": arguments}), accepted) == is_right
+def test_right_calls(arguments, accepted, expected):
+    assert is_right(json.dumps({"arguments": arguments}), None, accepted) == expected

@@ -9,13 +9,15 @@ from typing import Self
 from jackstay.bench.workload import Row, Workload
 from jackstay.errors import SetupError
 
+MIN_CELL_ROWS = 12
+"""Fewer give a rate that is mostly chance."""
 _MIN_WARM_UP_ROWS = 2
 _WAVES_PER_TURN = 3
 """A turn fills the server this many times over, so that filling and emptying it count little."""
 
 
 @dataclass(frozen=True)
-class WorkloadPlan:
+class Schedule:
     workload: Workload
     warm_up: list[Row]
     turns: dict[int, list[list[Row]]]
@@ -31,9 +33,12 @@ class WorkloadPlan:
                 f"--concurrency needs at least {num_needed}: none is sent to a server twice"
             )
         warm_up, timed = workload.rows[:num_warm_up], workload.rows[num_warm_up:]
-        # Beyond the rows that fill it once, a cell's share grows as its rate roughly does.
-        num_spare = _share_out(len(workload.rows) - num_needed, [*map(math.sqrt, concurrencies)])
-        cells = _cut(timed, [sum(sizes) for sizes in zip(concurrencies, num_spare, strict=True)])
+        floors = [max(concurrency, MIN_CELL_ROWS) for concurrency in concurrencies]
+        if sum(floors) > len(timed):
+            floors = list(concurrencies)
+        # Rates grow roughly as the root of the concurrency, and so do the shares of the other rows.
+        num_spare = _share_out(len(timed) - sum(floors), [*map(math.sqrt, concurrencies)])
+        cells = _cut(timed, [sum(sizes) for sizes in zip(floors, num_spare, strict=True)])
         turns = {
             concurrency: _in_turns(rows, concurrency)
             for concurrency, rows in zip(concurrencies, cells, strict=True)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import aclosing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import httpx
 import psutil
@@ -15,7 +16,7 @@ from jackstay.client.transports import Transport
 from jackstay.config import Deployment
 from jackstay.launch.network import resolve_ports
 from jackstay.launch.options import ServerOptions
-from jackstay.launch.plan import Plan
+from jackstay.launch.plan import GATEWAY_MODULE, LaunchPlan
 from jackstay.launch.supervisor import running
 from jackstay.launch.triton import STUB, Triton
 from jackstay.launch.workspace import open_workspace
@@ -31,10 +32,12 @@ class LocalServer:
     http_url: str
     grpc_url: str
     metrics_url: str
+    openai_url: str
     triton: psutil.Process
+    gateway: psutil.Process
 
     def read_cpu_s(self) -> float:
-        """Processor time of Triton and its models so far."""
+        """Processor time of Triton, its models and the gateway so far."""
         return self._sum(lambda process: sum(process.cpu_times()[:2]))
 
     def read_memory_mib(self) -> float:
@@ -42,7 +45,7 @@ class LocalServer:
 
     def _sum(self, read: Callable[[psutil.Process], float]) -> float:
         total = 0.0
-        for process in (self.triton, *self.triton.children(recursive=True)):
+        for process in (self.gateway, self.triton, *self.triton.children(recursive=True)):
             with suppress(psutil.NoSuchProcess):  # Compile workers come and go.
                 total += read(process)
         return total
@@ -64,9 +67,11 @@ def write_model_file(repository: Path, model_name: str, model_class: str) -> Non
 
 
 @contextmanager
-def serve_repository(repository: Path) -> Iterator[LocalServer]:
-    options = resolve_ports(ServerOptions(http_port=0, grpc_port=0, metrics_port=0, openai=False))
-    plan = Plan(repository, Deployment.read(repository), Triton.find(), options, world_size=1)
+def serve_repository(repository: Path, **settings: Any) -> Iterator[LocalServer]:
+    """`settings` are fields of `ServerOptions`."""
+    free_ports = dict.fromkeys(ServerOptions().ports, 0)
+    options = resolve_ports(ServerOptions(**free_ports | settings))
+    plan = LaunchPlan(repository, Deployment.read(repository), Triton.find(), options, world_size=1)
     earlier = set(psutil.Process().children(recursive=True))
     with open_workspace() as workspace, running(plan, workspace):
         started = set(psutil.Process().children(recursive=True)) - earlier
@@ -74,7 +79,9 @@ def serve_repository(repository: Path) -> Iterator[LocalServer]:
             plan.url("http", options.http_port),
             plan.url("grpc", options.grpc_port),
             plan.url("http", options.metrics_port) + "/metrics",
+            plan.url("http", options.openai_port) + "/v1",
             next(process.parent() for process in started if process.name() == STUB),
+            next(process for process in started if GATEWAY_MODULE in process.cmdline()),
         )
 
 

@@ -56,6 +56,20 @@ class AuthenticationError(JackstayError):
     http_status = 401
 
 
+class ForbiddenError(JackstayError):
+    """The server takes no calls from this web page, under this host name or to this model."""
+
+    code = "forbidden"
+    http_status = 403
+
+
+class TooLargeError(RequestError):
+    """The request's body is past the server's limit."""
+
+    code = "request_too_large"
+    http_status = 413
+
+
 class UnavailableError(JackstayError):
     """The server cannot be reached, is full or is shutting down. Worth another try."""
 
@@ -84,6 +98,8 @@ _BY_CODE = {
         TruncatedError,
         CheckFailedError,
         AuthenticationError,
+        ForbiddenError,
+        TooLargeError,
         UnavailableError,
         DeadlineError,
         ServerError,

@@ -23,9 +23,14 @@ from pydantic_core import from_json, to_json
 from typing_extensions import TypedDict
 
 MODEL_NAMES = ("ensemble", "tensorrt_llm_bls")
+TOKEN_MODEL_NAME = "tensorrt_llm"
+"""NVIDIA's model that takes token ids. On `cpp`, ours calls it."""
 
 HEALTH_PROBE = "health_probe"
 """A request with this parameter generates nothing, and fails if the runtime is dead or stuck."""
+
+TENANT = "jackstay-tenant"
+"""The request parameter in which the gateway tells the model whose API key a request came with."""
 
 FinishReason = Literal["stop", "length"]
 
@@ -35,6 +40,11 @@ class Tensor(NamedTuple):
 
     datatype: str
     dims: tuple[int, ...] = (1,)
+
+
+def config_type(datatype: str) -> str:
+    """A datatype as a config.pbtxt spells it."""
+    return "TYPE_STRING" if datatype == "BYTES" else f"TYPE_{datatype}"
 
 
 Text = Annotated[str | None, Tensor("BYTES")]

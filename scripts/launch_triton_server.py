@@ -24,7 +24,7 @@ from pydantic import ValidationError
 from jackstay.errors import JackstayError, SetupError
 from jackstay.launch.detach import detach
 from jackstay.launch.options import ServerOptions
-from jackstay.launch.plan import Plan
+from jackstay.launch.plan import LaunchPlan
 from jackstay.launch.serve import plan_launch, serve_plan
 from jackstay.launch.supervisor import interrupt_on_signals
 
@@ -49,6 +49,9 @@ def parse_flags() -> argparse.Namespace:
     add("--host", help="default: 127.0.0.1")
     add("--allow-no-key", action="store_true", help="listen beyond loopback without an API key")
     add("--allow-admin", action="store_true", help="open Triton's administrative endpoints")
+    add("--allowed-hosts", help="further names, such as a proxy's, with commas between")
+    add("--allowed-origins", help="web pages that may call the server, with commas between")
+    add("--max-body-mib", type=int, help="the largest request; default: 16")
     add("--foreground", action="store_true", help="stay until the server ends, for containers")
     add("--exit_timeout", dest="drain_timeout_s", type=float, help="seconds to finish requests")
     add("--tensorrt_llm_model_name", default="tensorrt_llm", help="what ranks above 0 load")
@@ -65,7 +68,7 @@ def parse_flags() -> argparse.Namespace:
     return flags
 
 
-def make_plan(flags: argparse.Namespace) -> Plan:
+def make_plan(flags: argparse.Namespace) -> LaunchPlan:
     given = {name: getattr(flags, name, None) for name in ServerOptions.model_fields}
     try:
         options = ServerOptions.model_validate(
@@ -89,6 +92,9 @@ def make_plan(flags: argparse.Namespace) -> Plan:
 def open_log(path: Path) -> TextIO:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch(0o600)
+        if path.is_file():  # Triton's verbose log holds prompts.
+            path.chmod(0o600)
         return path.open("w")
     except OSError as error:
         raise SetupError(f"Cannot write the server's log: {error}") from error

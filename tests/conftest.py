@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 
@@ -10,6 +11,9 @@ MODEL = "smollm2-135m"
 # A developer's own settings must not reach the servers and clients under test.
 for name in ("JACKSTAY_API_KEY", "JACKSTAY_API_KEY_FILE", "JACKSTAY_URL"):
     os.environ.pop(name, None)
+
+# A shell's background jobs ignore SIGINT, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,4 @@
-"""The API key: where it comes from and how it travels. Servers and clients share this module."""
+"""API keys: where they come from and how they travel. Servers and clients share this module."""
 
 import ipaddress
 import os
@@ -9,21 +9,31 @@ from jackstay.errors import SetupError
 
 KEY_HEADER = "authorization"
 GRPC_KEY_HEADER = f"triton-grpc-protocol-{KEY_HEADER}"
-"""Triton puts this prefix before the header name of `--grpc-restricted-protocol`."""
+"""The name that Triton itself would ask for, were it started with `--grpc-restricted-protocol`."""
+KEY_VARIABLES = ("JACKSTAY_API_KEY", "JACKSTAY_API_KEY_FILE")
 
 
-def read_api_key() -> str | None:
-    """The key in `JACKSTAY_API_KEY` or in the file that `JACKSTAY_API_KEY_FILE` names."""
-    key, path = os.environ.get("JACKSTAY_API_KEY"), os.environ.get("JACKSTAY_API_KEY_FILE")
-    if key and path:
+def read_api_keys() -> list[str]:
+    """The keys, one a line, in `JACKSTAY_API_KEY` or in the file `JACKSTAY_API_KEY_FILE`."""
+    text, path = map(os.environ.get, KEY_VARIABLES)
+    if text and path:
         raise SetupError("set JACKSTAY_API_KEY or JACKSTAY_API_KEY_FILE, not both")
     if path:
         try:
-            key = Path(path).read_text(encoding="utf-8-sig", errors="replace")
+            text = Path(path).read_text(encoding="utf-8-sig", errors="replace")
         except OSError as error:
             raise SetupError(f"cannot read JACKSTAY_API_KEY_FILE: {error}") from error
-        return checked_key(key, f"the key in {path}")
-    return checked_key(key, "JACKSTAY_API_KEY") if key else None
+    elif not text:
+        return []
+    origin = f"each key in {path or 'JACKSTAY_API_KEY'}"
+    # An empty file is a mistake, and must not leave a server open.
+    lines = [line for line in text.split("\n") if line.strip()] or [""]
+    return [checked_key(line, origin) for line in lines]
+
+
+def read_api_key() -> str | None:
+    """The key that a client sends: the first."""
+    return next(iter(read_api_keys()), None)
 
 
 def checked_key(key: str, origin: str) -> str:

@@ -15,7 +15,8 @@ from jackstay.launch.plan import SHARED_MEMORY_MIB
 from jackstay.launch.triton import Triton
 from jackstay.launch.workspace import SHARED_MEMORY
 
-_SERVER_PACKAGES = ("fastapi", "llguidance", "transformers", "uvicorn", "xgrammar")
+_GATEWAY_PACKAGES = ("fastapi", "uvicorn", "uvloop")
+_SERVER_PACKAGES = (*_GATEWAY_PACKAGES, "llguidance", "transformers", "xgrammar")
 _MULTI_GPU_SHARED_MEMORY_MIB = 512
 
 
@@ -70,6 +71,7 @@ def _check_triton(needs: Needs, triton: Triton) -> str:
 
 def _check_packages(needs: Needs) -> str | None:
     if needs.is_foreign or not (backend := needs.backend):
+        require_packages(_GATEWAY_PACKAGES, "server", "The server")
         return None
     names = sorted({*_SERVER_PACKAGES, *backend.packages})
     # NVIDIA's container has a Triton. Elsewhere it comes with the `cpu` extra.

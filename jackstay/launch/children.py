@@ -8,6 +8,7 @@ from collections import deque
 from contextlib import suppress
 from pathlib import Path
 
+from jackstay.launch.private_files import start_with_private_files
 from jackstay.launch.sessions import kill_sessions
 from jackstay.launch.workspace import Workspace
 from jackstay.models.progress import report
@@ -17,6 +18,8 @@ _CPU_NOISE = re.compile(
     r"CudaDriverHelper has not been|CUDA (memory pool|driver version)|[Pp]inned (system )?memory"
     r"|NVML|DCGM|PyTorch was not found|^Signal \(15\)|^$"
 )
+# Triton's HTTP library warns that a Unix socket lacks an option of TCP.
+_SOCKET_NOISE = "NODELAY NOT SUPPORTED"
 _TRITON_ERROR = re.compile(r"^E\d{4} .*?\] \"?(.*?)\"?$")
 _LOAD_FAILURE = re.compile(r"failed to load '.*?' version \d+: (?:Internal: )?(?:SetupError: )?")
 
@@ -30,14 +33,11 @@ class Child:
         env: dict[str, str],
         cwd: Path | None = None,
         hide_cpu_noise: bool = False,
-        secret: str | None = None,
     ) -> None:
-        """`secret` is kept out of the log, where wrappers and errors echo the command line."""
         self.name = name
         self._hide_cpu_noise = hide_cpu_noise
-        self._secret = secret
         # In a session of its own, Ctrl-C reaches the supervisor alone, which decides the order.
-        self.process = subprocess.Popen(
+        self.process = start_with_private_files(
             command,
             env=env,
             cwd=cwd,
@@ -73,7 +73,7 @@ class Child:
         return f"{self.name} exited with status {status}."
 
     def find_cause(self) -> str:
-        """The telling part of the log of a process that failed to start."""
+        """The part of the log that says why the process failed to start."""
         self.kill()
         errors = [found[1] for line in self._log if (found := _TRITON_ERROR.match(line))]
         for error in errors:
@@ -86,9 +86,10 @@ class Child:
         assert self.process.stdout
         with self.process.stdout as output:
             for line in map(str.rstrip, output):
-                if self._secret:
-                    line = line.replace(self._secret, "***")
-                if not (self._hide_cpu_noise and _CPU_NOISE.search(line)):
+                is_noise = _SOCKET_NOISE in line or (
+                    self._hide_cpu_noise and _CPU_NOISE.search(line)
+                )
+                if not is_noise:
                     self._log.append(line)
                     with suppress(OSError):  # nobody reads our output any more
                         report(line)

@@ -6,7 +6,7 @@ import socket
 from contextlib import ExitStack
 
 from jackstay.errors import SetupError
-from jackstay.launch.options import ServerOptions
+from jackstay.launch.options import ServerOptions, split_list
 
 
 def resolve_ports(options: ServerOptions) -> ServerOptions:
@@ -23,7 +23,9 @@ def resolve_ports(options: ServerOptions) -> ServerOptions:
             except OSError as error:
                 raise SetupError(_explain(error, host, port, flag_name(name))) from error
             ports[name] = listener.getsockname()[1]
-    return options.model_copy(update={"host": host, **ports})
+    # Clients may go on calling the server by the name that it was given.
+    names = dict.fromkeys([*split_list(options.allowed_hosts), options.host.lower()])
+    return options.model_copy(update={"host": host, "allowed_hosts": ",".join(names), **ports})
 
 
 def resolve_host(host: str) -> tuple[socket.AddressFamily, str]:

@@ -2,13 +2,16 @@
 
 import json
 import re
+from pathlib import Path
 
 import httpx
 
 from jackstay import errors, types
 from jackstay.client.access import KEY_HEADER, bearer
-from jackstay.launch.plan import Plan
+from jackstay.launch.plan import LaunchPlan
+from jackstay.launch.workspace import Workspace
 
+_GENERATE = "/v2/models/ensemble/generate"
 _PROOF_PATTERN = "#[0-9]"
 _PROOF = {
     "text_input": "Go",
@@ -23,32 +26,27 @@ _QUICK_TIMEOUT_S = 2
 
 
 class Probes:
-    def __init__(self, plan: Plan, api_key: str | None) -> None:
-        self._plan = plan
-        self._triton = plan.url("http", plan.options.http_port)
-        self._openai = plan.url("http", plan.options.openai_port)
-        self._metrics = plan.url("http", plan.options.metrics_port)
-        self._key = {KEY_HEADER: bearer(api_key)} if api_key else {}
-        self._http = httpx.Client(
-            timeout=plan.options.hang_timeout_s,
-            # An idle connection would keep Triton from shutting down.
-            limits=httpx.Limits(max_keepalive_connections=0),
-            trust_env=False,
-            verify=False,  # plain HTTP only; spares loading the certificates
-        )
+    """Triton is asked over its private sockets, so that a hang is blamed on the right process."""
 
-    def is_ready(self, name: str) -> bool:
-        """The name tells our Triton from one that took the port while ours was loading."""
-        return (
-            self._get(f"{self._triton}/v2/health/ready") is not None
-            and name in (self._get(f"{self._triton}/v2", self._key) or "")
-            and (not self._plan.options.openai or self._get(f"{self._openai}/health") is not None)
-        )
+    def __init__(self, plan: LaunchPlan, workspace: Workspace) -> None:
+        self._plan = plan
+        self._server_name = workspace.name
+        self._triton = self._connect("http://triton", workspace.http_socket)
+        self._metrics = self._connect("http://triton", workspace.metrics_socket)
+        self._gateway = self._connect(plan.url("http", plan.options.http_port))
+        if plan.api_keys:
+            self._gateway.headers[KEY_HEADER] = bearer(plan.api_keys[0])
+
+    def is_ready(self) -> bool:
+        """The name tells our server from one that took the port while ours was starting."""
+        is_loaded = _get(self._triton, "/v2/health/ready") is not None
+        return is_loaded and self._server_name in (_get(self._gateway, "/v2") or "")
 
     def prove_guides(self) -> dict[str, int]:
         """Send one guided request along the whole path, and return the runtime's limits."""
+        timeout_s = self._plan.options.load_timeout_s
         try:
-            reply = self._generate("ensemble", _PROOF, self._plan.options.load_timeout_s)
+            reply = self._gateway.post(_GENERATE, json=_PROOF, timeout=timeout_s).json()
             if re.fullmatch(_PROOF_PATTERN, reply.get("text_output", "")):
                 return self._ask_runtime()
         except httpx.HTTPError as error:
@@ -59,32 +57,39 @@ class Probes:
         """Triton 2.51 stays "ready" when a Python model is dead, so ours are asked themselves."""
         if self._plan.deployment:
             self._ask_runtime()
-        elif self._http.get(f"{self._triton}/v2/health/live").is_error:
+        elif self._triton.get("/v2/health/live").is_error:
             raise errors.ServerError("Triton is no longer live.")
 
-    def check_openai(self) -> None:
-        self._http.get(f"{self._openai}/health/live")
+    def check_gateway(self) -> None:
+        """Any reply will do. The gateway refuses this path without asking Triton."""
+        self._gateway.get("/")
 
     def is_idle(self) -> bool:
         """False also where that cannot be known."""
-        depth = _QUEUE_DEPTH.search(self._get(f"{self._metrics}/metrics") or "")
+        depth = _QUEUE_DEPTH.search(_get(self._metrics, "/metrics") or "")
         return depth is not None and float(depth[1]) == 0
 
     def _ask_runtime(self) -> dict[str, int]:
         """Its effective limits. Raises `ServerError` if it knows itself to be dead or stuck."""
-        reply = self._generate("ensemble", _HEALTH_PROBE)
+        reply = self._triton.post(_GENERATE, json=_HEALTH_PROBE).json()
         if fault := reply.get("error"):
             raise errors.ServerError(f"The runtime failed: {errors.from_wire(fault)}")
         return json.loads(reply["text_output"])
 
-    def _generate(self, model: str, body: dict, timeout_s: float | None = None) -> dict:
-        url = f"{self._triton}/v2/models/{model}/generate"
-        timeout = timeout_s or self._http.timeout
-        return self._http.post(url, json=body, headers=self._key, timeout=timeout).json()
+    def _connect(self, url: str, socket: Path | None = None) -> httpx.Client:
+        transport = httpx.HTTPTransport(
+            uds=str(socket) if socket else None,
+            # An idle connection would keep Triton from shutting down.
+            limits=httpx.Limits(max_keepalive_connections=0),
+            verify=False,  # plain HTTP only; spares loading the certificates
+        )
+        timeout_s = self._plan.options.hang_timeout_s
+        return httpx.Client(base_url=url, transport=transport, timeout=timeout_s, trust_env=False)
 
-    def _get(self, url: str, headers: dict[str, str] | None = None) -> str | None:
-        try:
-            response = self._http.get(url, headers=headers, timeout=_QUICK_TIMEOUT_S)
-        except httpx.HTTPError:
-            return None
-        return response.text if response.is_success else None
+
+def _get(client: httpx.Client, path: str) -> str | None:
+    try:
+        response = client.get(path, timeout=_QUICK_TIMEOUT_S)
+    except httpx.HTTPError:
+        return None
+    return response.text if response.is_success else None

@@ -10,6 +10,7 @@ from jackstay.errors import SetupError
 from jackstay.models.progress import report
 from jackstay.repository.placeholders import find_placeholders
 from jackstay.repository.templates import parse_config
+from jackstay.types import INPUTS, MODEL_NAMES, OUTPUTS, TOKEN_MODEL_NAME
 
 # Between quotes, any other placeholder of NVIDIA's templates stands for a default.
 _NEEDED = {
@@ -45,6 +46,21 @@ class Repository:
         if faults:
             raise SetupError("\n".join(["The model repository is not ready to launch.", *faults]))
         return cls(path, deployment, configs)
+
+    @property
+    def has_other_models(self) -> bool:
+        """Whether it holds models that jackstay did not write."""
+        ours = {*MODEL_NAMES, TOKEN_MODEL_NAME} if self.deployment else set()
+        return any(config.name not in ours for config in self.configs)
+
+    @property
+    def lacks_tensors(self) -> bool:
+        """Whether an earlier jackstay wrote it, whose models had fewer inputs and outputs."""
+        return self.deployment is not None and any(
+            {*INPUTS, *OUTPUTS} - {tensor.name for tensor in (*config.input, *config.output)}
+            for config in self.configs
+            if config.name in MODEL_NAMES
+        )
 
     @property
     def engine_config(self) -> ModelConfig | None:

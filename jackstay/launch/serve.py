@@ -9,7 +9,6 @@ from jackstay.backends import get_backend
 from jackstay.backends.choice import CONTAINER_BACKEND
 from jackstay.backends.prepare import prepare
 from jackstay.backends.trtllm.checks import check_gpu_count
-from jackstay.client.access import read_api_key
 from jackstay.config import ModelSettings
 from jackstay.errors import SetupError
 from jackstay.launch.access import check_exposure
@@ -17,7 +16,7 @@ from jackstay.launch.checks import require
 from jackstay.launch.needs import Needs
 from jackstay.launch.network import resolve_ports
 from jackstay.launch.options import ServerOptions
-from jackstay.launch.plan import Plan
+from jackstay.launch.plan import LaunchPlan
 from jackstay.launch.repository import Repository
 from jackstay.launch.supervisor import Server, running
 from jackstay.launch.triton import Triton, list_triton_backends
@@ -47,7 +46,7 @@ def serving(model: str, settings: ModelSettings, options: ServerOptions) -> Iter
 
 def plan_launch(
     path: Path, options: ServerOptions, world_size: int | None = None, program: str | None = None
-) -> Plan:
+) -> LaunchPlan:
     """Raises `SetupError` with every reason why this repository cannot be served here."""
     repository = Repository.read(path)
     if options.openai and not repository.deployment:
@@ -56,16 +55,24 @@ def plan_launch(
     require(needs, program)
     options = _claim_address(options)
     triton = Triton.find(program)
-    return Plan(repository.path, repository.deployment, triton, options, needs.world_size)
+    return LaunchPlan(
+        repository.path,
+        repository.deployment,
+        triton,
+        options,
+        needs.world_size,
+        repository.has_other_models,
+        repository.lacks_tensors,
+    )
 
 
-def serve_plan(plan: Plan, announce: Callable[[str], None]) -> None:
+def serve_plan(plan: LaunchPlan, announce: Callable[[str], None]) -> None:
     with open_workspace() as workspace, running(plan, workspace) as server:
         announce(server.summarize())
         server.watch()
 
 
 def _claim_address(options: ServerOptions) -> ServerOptions:
-    check_exposure(options, read_api_key())
+    check_exposure(options)
     sweep_workspaces()
     return resolve_ports(options)

@@ -4,7 +4,7 @@ import json
 import os
 import shlex
 
-from jackstay.launch.plan import Plan
+from jackstay.launch.plan import LaunchPlan
 
 _EXAMPLE = {
     "text_input": "What is the year after 2024? Answer:",
@@ -14,7 +14,7 @@ _EXAMPLE = {
 }
 
 
-def summarize(plan: Plan, limits: dict[str, int]) -> str:
+def summarize(plan: LaunchPlan, limits: dict[str, int]) -> str:
     options, deployment = plan.options, plan.deployment
     http_url = plan.url("http", options.http_port)
     rows = {
@@ -29,7 +29,7 @@ def summarize(plan: Plan, limits: dict[str, int]) -> str:
             f"prompts of {limits['max_prompt_len']}"
         )
     title = f"{deployment.model} ({deployment.backend})" if deployment else plan.repository
-    curl = f"curl {shlex.quote(f'{http_url}/v2/models/ensemble/generate')}{_key_header()}"
+    curl = f"{_curl_with_key()} {shlex.quote(f'{http_url}/v2/models/ensemble/generate')}"
     return "\n".join(
         [
             f"Ready: {title}, listening on {options.host}",
@@ -40,10 +40,12 @@ def summarize(plan: Plan, limits: dict[str, int]) -> str:
     )
 
 
-def _key_header() -> str:
-    """The shell fills in the key, so that it is never printed."""
+def _curl_with_key() -> str:
+    """The shell pipes in the first key, so that it is neither printed nor on a command line."""
     if os.environ.get("JACKSTAY_API_KEY"):
-        return ' -H "Authorization: Bearer $JACKSTAY_API_KEY"'
-    if os.environ.get("JACKSTAY_API_KEY_FILE"):
-        return ' -H "Authorization: Bearer $(cat "$JACKSTAY_API_KEY_FILE")"'
-    return ""
+        first_key = "printenv JACKSTAY_API_KEY | grep -m1 ."
+    elif os.environ.get("JACKSTAY_API_KEY_FILE"):
+        first_key = 'grep -m1 . "$JACKSTAY_API_KEY_FILE"'
+    else:
+        return "curl"
+    return f"printf 'Authorization: Bearer %s' \"$({first_key})\" | curl -H @-"

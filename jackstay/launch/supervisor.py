@@ -11,11 +11,10 @@ from dataclasses import replace
 import httpx
 import psutil
 
-from jackstay.client.access import read_api_key
 from jackstay.errors import ServerError, SetupError
-from jackstay.launch.access import hide_key
+from jackstay.frontends.triton.drain import Drain
 from jackstay.launch.children import Child
-from jackstay.launch.plan import Plan
+from jackstay.launch.plan import LaunchPlan
 from jackstay.launch.probes import Probes
 from jackstay.launch.sessions import find_members, is_alive, with_offshoots
 from jackstay.launch.summary import summarize
@@ -29,11 +28,12 @@ _PROBE_INTERVAL_S = 2
 _GAUGE_LAG_S = 0.25
 _EXIT_GRACE_S = 3
 _REAPING_S = 5
+_CUT_GRACE_S = 2
 
 
 @contextmanager
-def running(plan: Plan, workspace: Workspace) -> Iterator["Server"]:
-    """A server that is ready and proven. Leaving drains it, unless with a failure."""
+def running(plan: LaunchPlan, workspace: Workspace) -> Iterator["Server"]:
+    """A server that has answered a guided request. The end drains it, and a fault kills it."""
     server = Server(plan, workspace)
     try:
         server.wait_until_ready()
@@ -59,13 +59,32 @@ def _interrupt_once(*_: object) -> None:
     raise KeyboardInterrupt
 
 
+def probe_until_fault(
+    name: str, check: Callable[[], None], limit_s: float, is_ending: threading.Event
+) -> ServerError | None:
+    """Repeat `check` until it reports a fault, or has failed in any other way for `limit_s`."""
+    failing_s = 0.0
+    while not is_ending.wait(_PROBE_INTERVAL_S):
+        try:
+            check()
+            failing_s = 0
+        except ServerError as fault:
+            return fault
+        except httpx.TimeoutException:
+            return ServerError(f"{name} hangs: no answer for {limit_s:g} s.")
+        except Exception as error:
+            failing_s += _PROBE_INTERVAL_S
+            if failing_s >= limit_s:
+                return ServerError(f"{name} has failed its probes for {limit_s:g} s: {error!r}")
+    return None
+
+
 class Server:
-    def __init__(self, plan: Plan, workspace: Workspace) -> None:
+    def __init__(self, plan: LaunchPlan, workspace: Workspace) -> None:
         self.plan = plan
-        self._api_key = read_api_key()
         self._workspace = workspace
-        self._drain_file = workspace.folder / "draining"
-        self._probes = Probes(plan, self._api_key)
+        self._drain = Drain(workspace.drain_file)
+        self._probes = Probes(plan, workspace)
         self._faults: queue.SimpleQueue[ServerError] = queue.SimpleQueue()
         self._is_ending = threading.Event()
         self._stubs: list[psutil.Process] = []
@@ -80,33 +99,22 @@ class Server:
         aliased = replace(plan, repository=workspace.alias(plan.repository, "models"))
         self._triton = Child(
             "Triton",
-            aliased.triton_command(workspace.name, backend_dir, self._api_key),
+            aliased.triton_command(workspace, backend_dir),
             workspace,
-            plan.triton_environment(self._drain_file),
+            plan.triton_environment(workspace),
             # Python models import from the current folder. Others' configs hold relative paths.
             cwd=plan.repository if plan.deployment else None,
             hide_cpu_noise=plan.triton.is_from_wheel and not plan.options.verbose,
-            secret=self._api_key,
         )
-        self._openai = None
-        if plan.options.openai:
-            command, env = plan.openai_command(workspace.name), plan.openai_environment()
-            self._openai = Child("The OpenAI API", command, workspace, env)
-        self._children = [child for child in (self._triton, self._openai) if child]
+        command, env = plan.gateway_command(workspace), plan.gateway_environment()
+        self._gateway = Child("The gateway", command, workspace, env)
+        self._children = [self._triton, self._gateway]
 
     def wait_until_ready(self) -> None:
         limit_s = self.plan.options.load_timeout_s
         deadline = time.monotonic() + limit_s
-        is_key_shown = bool(self._api_key)
         dead_since: dict[int, float] = {}
-        while True:
-            is_ready = self._probes.is_ready(self._workspace.name)
-            # Once Triton has started a model's process, it has read its command line.
-            if is_key_shown and (is_ready or self._find(STUB)):
-                self._hide_key()
-                is_key_shown = False
-            if is_ready:
-                break
+        while not self._probes.is_ready():
             for child in self._children:
                 if not child.is_running:
                     raise SetupError(f"{child.describe_exit()} The cause:\n{child.find_cause()}")
@@ -132,8 +140,7 @@ class Server:
     def watch(self) -> None:
         """Block until a process dies or hangs, and raise `ServerError` to say which."""
         self._keep_probing("Triton or its runtime", self._probes.check_triton)
-        if self._openai:
-            self._keep_probing(self._openai.name, self._probes.check_openai)
+        self._keep_probing(self._gateway.name, self._probes.check_gateway)
         while True:
             try:
                 fault = self._faults.get(timeout=_WATCH_INTERVAL_S)
@@ -148,50 +155,51 @@ class Server:
         deadline = time.monotonic() + limit_s
         with suppress(OSError):  # the terminal may be gone
             report(f"Stopping. Requests in flight have {limit_s:g} s; Ctrl-C ends them now.")
-        # One OpenAI request can be several of Triton's, so Triton stays open until they are done.
-        if self._openai:
-            self._openai.process.terminate()
-            self._openai.wait(limit_s)
-        self._drain_file.touch()
-        # The signal fails readiness and closes the ports, but `cpp` is a client of its own Triton.
-        if self.plan.backend and self.plan.backend.triton_backend:
+        self._drain.begin()
+        try:
+            self._stop_triton(deadline)
+        finally:
+            # Our models now fail what is left, with an error that says why.
+            self._drain.expire()
+            if self.plan.deployment:
+                self._wait_until_idle(time.monotonic() + _CUT_GRACE_S)
+        self._triton.kill()
+        # Slow clients may still be reading their replies.
+        self._gateway.process.terminate()
+        self._gateway.wait(deadline - time.monotonic())
+
+    def abort(self) -> None:
+        """End Triton first: the gateway then tells its clients that their requests failed."""
+        self._is_ending.set()
+        self._triton.kill()
+        self._gateway.process.terminate()
+        self._gateway.wait(_EXIT_GRACE_S)
+        self._gateway.kill()
+
+    def _stop_triton(self, deadline: float) -> None:
+        # SIGTERM makes Triton refuse new requests, and our model sends some to the internal one.
+        if self.plan.internal_model:
             self._wait_until_idle(deadline)
         self._terminate_leader()
-        # Triton would also wait for idle connections, which clients keep open for minutes.
+        # Triton exits once it is done, but also waits for streams that idle clients keep open.
+        # Only our own models say when they are done.
+        if self.plan.has_other_models:
+            self._triton.wait(deadline - time.monotonic())
         self._wait_until_idle(deadline)
         self._triton.wait(min(_EXIT_GRACE_S, deadline - time.monotonic()))
 
-    def abort(self) -> None:
-        """End Triton first: the OpenAI API then tells its clients that their requests failed."""
-        self._is_ending.set()
-        self._triton.kill()
-        if self._openai:
-            self._openai.process.terminate()
-            self._openai.wait(_EXIT_GRACE_S)
-            self._openai.kill()
-
     def _wait_until_idle(self, deadline: float) -> None:
-        """The gauge lags, so it must read 0 twice."""
+        """The queue's gauge is published with a delay, so it must read 0 twice."""
         num_idle = 0
         while num_idle < 2 and self._triton.is_running and time.monotonic() < deadline:
             self._triton.wait(_GAUGE_LAG_S)
             num_idle = num_idle + 1 if self._probes.is_idle() else 0
 
     def _keep_probing(self, name: str, check: Callable[[], None]) -> None:
-        limit_s = self.plan.options.hang_timeout_s
-
         def probe() -> None:
-            failing_s = 0.0
-            while failing_s < limit_s and not self._is_ending.wait(_PROBE_INTERVAL_S):
-                try:
-                    check()
-                    failing_s = 0
-                except ServerError as fault:
-                    self._faults.put(fault)
-                except (httpx.HTTPError, ValueError) as error:
-                    is_silent = isinstance(error, httpx.TimeoutException)
-                    failing_s += limit_s if is_silent else _PROBE_INTERVAL_S
-            self._faults.put(ServerError(f"{name} hangs: no answer for {limit_s:g} s."))
+            limit_s = self.plan.options.hang_timeout_s
+            if fault := probe_until_fault(name, check, limit_s, self._is_ending):
+                self._faults.put(fault)
 
         threading.Thread(target=probe, daemon=True).start()
 
@@ -208,7 +216,7 @@ class Server:
         leaders = self._find(self.plan.triton.program.name) if self.plan.uses_mpirun else []
         for process in leaders:
             with suppress(psutil.Error):
-                if f"--http-port={self.plan.options.http_port}" in process.cmdline():
+                if f"--grpc-port={self.plan.options.grpc_port}" in process.cmdline():
                     return process.terminate()
         return self._triton.process.terminate()
 
@@ -227,10 +235,3 @@ class Server:
             # A dead process keeps only the first 15 characters of its name.
             return [p.pid for p in family if not is_alive(p) and p.name() == STUB[:15]]
         return []
-
-    def _hide_key(self) -> None:
-        assert self._api_key
-        try:
-            hide_key(find_members([self._triton.process.pid]), self._api_key)
-        except OSError as error:
-            report(f"Warning: users of this machine can read the API key with `ps`: {error}")

@@ -26,12 +26,19 @@ from jackstay.launch.sessions import find_members, kill_sessions
 SHARED_MEMORY = Path("/dev/shm")
 _PREFIX = "jackstay-server-"
 _RECORD = "server.json"
+# The path of a Unix socket has at most 107 bytes, and ours add 36 to that of the parent folder.
+_MAX_PARENT_BYTES = 70
 
 
 class Workspace:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.name = folder.name
+        self.drain_file = folder / "draining"
+        # Only this user can reach a socket in the folder.
+        self.http_socket = folder / "http"
+        self.grpc_socket = folder / "grpc"
+        self.metrics_socket = folder / "metrics"
 
     def read(self) -> dict[str, Any]:
         try:
@@ -40,9 +47,9 @@ class Workspace:
             return {}
 
     def record(self, **facts: Any) -> None:
-        draft = self.folder / "draft.json"
-        draft.write_text(json.dumps(self.read() | facts))
-        draft.replace(self.folder / _RECORD)
+        new_record = self.folder / f"{_RECORD}.new"
+        new_record.write_text(json.dumps(self.read() | facts))
+        new_record.replace(self.folder / _RECORD)
 
     @property
     def session_ids(self) -> list[int]:
@@ -66,7 +73,7 @@ class Workspace:
             return self.folder.exists()
 
     def find_supervisor(self) -> psutil.Process | None:
-        """The recorded process, if it has this folder open: ids are used again."""
+        """The recorded process, if it has this folder open: another may have its id by now."""
         pid = self.read().get("pid")
         for descriptor in Path(f"/proc/{pid}/fd").glob("*"):
             with suppress(OSError, psutil.Error):
@@ -128,7 +135,8 @@ def sweep_workspaces() -> list[Workspace]:
 
 def _parent() -> Path:
     usual = Path(tempfile.gettempdir())
-    return usual if _is_shell_word(usual) else Path("/tmp")
+    is_usable = _is_shell_word(usual) and len(bytes(usual)) <= _MAX_PARENT_BYTES
+    return usual if is_usable else Path("/tmp")
 
 
 def _is_shell_word(path: Path) -> bool:

@@ -9,6 +9,7 @@ from markupsafe import Markup
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from jackstay.errors import SetupError
+from jackstay.types import config_type
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel holds the templates inside the package, a checkout beside it.
@@ -54,7 +55,7 @@ def _to_literal(value: Any) -> str:
 
 
 def _data_type(datatype: str) -> Markup:
-    return Markup("TYPE_STRING" if datatype == "BYTES" else f"TYPE_{datatype}")
+    return Markup(config_type(datatype))
 
 
 def _string(value: Any) -> str:

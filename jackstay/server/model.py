@@ -11,7 +11,9 @@ from jackstay.config import Deployment
 from jackstay.core.pipeline import Pipeline
 from jackstay.frontends.triton.dispatcher import Dispatcher
 from jackstay.frontends.triton.loop import LoopThread
+from jackstay.frontends.triton.model_config import add_missing_tensors
 from jackstay.frontends.triton.publisher import Publisher
+from jackstay.frontends.triton.shared_memory import make_shared_memory_private
 from jackstay.frontends.triton.triton_call import TritonCall
 from jackstay.models.tokenizer import Tokenizer
 
@@ -24,7 +26,10 @@ class TritonPythonModel:
     load_runtime = staticmethod(load_runtime)
     """A subclass may serve a runtime of its own."""
 
+    auto_complete_config = staticmethod(add_missing_tensors)
+
     def initialize(self, args: dict[str, str]) -> None:
+        make_shared_memory_private()
         deployment = Deployment.read(Path(args["model_repository"]).parent)
         tokenizer = Tokenizer(deployment.checkpoint_dir, deployment.trust_remote_code)
         # On a worker rank this call blocks until the server ends, so nothing starts before it.

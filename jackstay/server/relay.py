@@ -10,11 +10,16 @@ from jackstay.errors import JackstayError, ServerError, UnavailableError
 from jackstay.frontends.triton.call import POLL_INTERVAL_S, Call, poll_cancelled
 from jackstay.frontends.triton.link import Link
 from jackstay.frontends.triton.loop import LoopThread
+from jackstay.frontends.triton.model_config import add_missing_tensors
+from jackstay.frontends.triton.shared_memory import make_shared_memory_private
 from jackstay.frontends.triton.triton_call import TritonCall
 
 
 class TritonPythonModel:
+    auto_complete_config = staticmethod(add_missing_tensors)
+
     def initialize(self, args: dict[str, str]) -> None:
+        make_shared_memory_private()
         self._thread = LoopThread()
         self._relay = Relay(self._thread.loop)
 

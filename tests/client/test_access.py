@@ -90,7 +90,7 @@ def test_the_key_comes_from_the_environment_or_a_file(openai, monkeypatch, tmp_p
         read_api_key()
 
 
-@pytest.mark.parametrize("content", ["", "\n", "top secret", "top\nsecret", "tøpsecret"])
+@pytest.mark.parametrize("content", ["", "\n", "top secret", "fine\ntop secret", "tøpsecret"])
 def test_a_key_that_cannot_travel_is_refused_unquoted(monkeypatch, tmp_path, content):
     (tmp_path / "key").write_text(content)
     monkeypatch.setenv("JACKSTAY_API_KEY_FILE", str(tmp_path / "key"))

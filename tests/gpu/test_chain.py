@@ -4,9 +4,13 @@ import json
 import shlex
 import time
 from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import quote
 
+import httpx
 import pytest
 
+from jackstay.client import Client
+from jackstay.errors import JackstayError
 from jackstay.models.tokenizer import Tokenizer
 from tests.gpu.chain import type_in
 from tests.gpu.pupil import QUESTION
@@ -45,6 +49,19 @@ def test_curl(launch, pupil, chain):
     url = f"{launch(chain).http_url}/v2/models/ensemble/generate"
     reply = type_in(f"curl -X POST {url} -d {shlex.quote(json.dumps(body))}").stdout
     assert json.loads(reply)["text_output"] == "[2025]"
+
+
+@pytest.mark.parametrize("name", ["tensorrt_llm", "tensorrt_llm\0"])
+def test_clients_cannot_reach_the_token_level_model(launch, name):
+    server = launch("cpp-1")
+    for route in ("generate", "generate_stream", "infer", "versions/1/generate"):
+        response = httpx.post(f"{server.http_url}/v2/models/{quote(name)}/{route}", json={})
+        assert response.status_code == (404 if "\0" in name else 403)
+    with (
+        Client(server.grpc_url, model=name) as client,
+        pytest.raises(JackstayError, match="closed"),
+    ):
+        client.generate("Hi")
 
 
 def test_one_rank_needs_no_mpirun(launch):

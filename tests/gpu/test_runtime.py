@@ -202,6 +202,7 @@ def test_an_executor_that_ends_fails_the_requests_in_flight(install_standins, lo
         (["--grpc-port=1", "--http-port", "2", "--grpc-port", "3"], "127.0.0.1:3"),
         (["--grpc-address=[::]", "--allow-grpc=1"], "[::1]:8001"),
         (["--grpc-address", "127.0.0.2"], "127.0.0.2:8001"),
+        (["--grpc-address=unix:/run/grpc"], "unix:/run/grpc:8001"),
     ],
 )
 def test_cpp_finds_its_own_triton(flags, address):

@@ -12,13 +12,14 @@ from tritonclient.utils import InferenceServerException
 from jackstay.client import Client
 from jackstay.errors import AuthenticationError, SetupError
 from jackstay.guides import Guide
-from jackstay.launch.access import access_flags, check_exposure
+from jackstay.launch.access import check_exposure
 from jackstay.launch.options import ServerOptions
 from tests.launch.traces import Traces, status_of
 from tests.servers import port_flags, run_jackstay
 
-# With the characters that separate the parts of Triton's flag, and some that a shell acts on.
+# With characters that a shell acts on.
 KEY = "k3y:with=odd,$(characters)'"
+OTHER_KEY = "another-teams-key"
 PROMPT = "a confidential prompt"
 ADMIN_CALLS = [
     ("POST", "/v2/repository/index"),
@@ -34,7 +35,7 @@ ADMIN_CALLS = [
 @pytest.fixture(scope="module")
 def key_env(tmp_path_factory):
     file = tmp_path_factory.mktemp("key") / "key"
-    file.write_text(f"{KEY}\n")
+    file.write_text(f"\n{KEY}\n\n{OTHER_KEY}\r\n")
     return {"JACKSTAY_API_KEY_FILE": os.path.relpath(file)}
 
 
@@ -50,8 +51,9 @@ def test_inference_needs_the_key(guarded, door):
     for wrong in ("", "wrong", KEY[:-1], f"{KEY}x", "*" * len(KEY)):
         with Client(url, api_key=wrong) as client, pytest.raises(AuthenticationError):
             client.generate(PROMPT, max_tokens=1)
-    with Client(url, api_key=KEY) as client:
-        assert client.generate(PROMPT, Guide.choice(["a", "b"])) in ("a", "b")
+    for key in (KEY, OTHER_KEY):
+        with Client(url, api_key=key) as client:
+            assert client.generate(PROMPT, Guide.choice(["a", "b"])) in ("a", "b")
 
 
 def test_health_and_metrics_need_no_key(guarded):
@@ -61,7 +63,11 @@ def test_health_and_metrics_need_no_key(guarded):
     assert status_of(guarded.metrics_url) == 200
     with triton.InferenceServerClient(guarded.grpc_url.removeprefix("grpc://")) as client:
         assert client.is_server_ready()
-    assert status_of(f"{guarded.http_url}/v2/models/ensemble/config") == 403
+        with pytest.raises(InferenceServerException, match="UNAUTHENTICATED"):
+            client.get_model_config("ensemble")
+    for path in ("/v2", "/v2/models/ensemble", "/v2/models/ensemble/config", "/v2/models/stats"):
+        assert status_of(guarded.http_url + path) == 401
+    assert status_of(f"{guarded.openai_url}/models") == 401
 
 
 @pytest.mark.parametrize("name", ["server", "guarded"])
@@ -83,25 +89,27 @@ def test_admin_endpoints_are_closed_even_to_the_key(request, name):
                 call(headers={"triton-grpc-protocol-authorization": f"Bearer {KEY}"})
 
 
-def test_opened_admin_endpoints_are_behind_the_key():
-    flags = access_flags(ServerOptions(allow_admin=True), "k")
-    assert len(flags) == 2
-    assert all(re.search(r"inference,.*logging,trace:authorization=Bearer k$", f) for f in flags)
-    assert access_flags(ServerOptions(allow_admin=True), None) == []
-
-
 def test_the_key_and_prompts_stay_out_of_logs_files_and_process_listings(guarded, key_env):
-    curl = re.search(r"^  (curl .*)$", guarded.log, re.MULTILINE)[1]
+    curl = re.search(r"^  (.*curl .*)$", guarded.log, re.MULTILINE)[1]
     assert b"text_output" in subprocess.check_output(curl, shell=True, env=os.environ | key_env)
     with Client(guarded.openai_url, api_key=KEY) as client:
         client.generate(PROMPT, max_tokens=1)
     traces = Traces(guarded.process.pid)
     listing = " ".join(word for process in traces.processes for word in process.cmdline())
     files = [path.read_text() for path in traces.folder.rglob("*.json")]
-    assert "--http-restricted-api" in listing
+    assert "--model-repository" in listing
+    assert not set(traces.triton.environ()) & set(key_env)
     for text in (guarded.log, listing, *files):
         assert KEY not in text
+        assert OTHER_KEY not in text
         assert PROMPT not in text
+
+
+def test_only_the_servers_user_can_open_its_shared_memory_and_sockets(guarded):
+    traces = Traces(guarded.process.pid)
+    assert len(traces.shared_memory) >= 2
+    assert {path.stat().st_mode & 0o77 for path in (*traces.shared_memory, traces.folder)} == {0}
+    assert not [each for each in traces.triton.net_connections() if each.status == "LISTEN"]
 
 
 def test_two_servers_share_a_machine(server, guarded):
@@ -113,12 +121,13 @@ def test_two_servers_share_a_machine(server, guarded):
             assert client.generate("Pick", Guide.regex("[0-9]")).isdigit()
 
 
-def test_listening_beyond_loopback_needs_a_key_or_a_flag():
+def test_listening_beyond_loopback_needs_a_key_or_a_flag(monkeypatch):
     result = run_jackstay("serve", "no-such-model", "--host=0.0.0.0", *port_flags([0] * 4))
     assert result.returncode == 1
     assert "--allow-no-key" in result.stderr
     with pytest.raises(SetupError):
-        check_exposure(ServerOptions(host="::"), None)
-    check_exposure(ServerOptions(host="::1"), None)
-    check_exposure(ServerOptions(host="0.0.0.0"), "key")
-    check_exposure(ServerOptions(host="0.0.0.0", allow_no_key=True), None)
+        check_exposure(ServerOptions(host="::"))
+    check_exposure(ServerOptions(host="::1"))
+    check_exposure(ServerOptions(host="0.0.0.0", allow_no_key=True))
+    monkeypatch.setenv("JACKSTAY_API_KEY", "key")
+    check_exposure(ServerOptions(host="0.0.0.0"))

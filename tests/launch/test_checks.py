@@ -11,6 +11,7 @@ from jackstay.errors import SetupError
 from jackstay.launch import checks
 from jackstay.launch.options import ServerOptions
 from jackstay.launch.serve import plan_launch
+from jackstay.launch.workspace import Workspace
 from jackstay.models.cache import MANIFEST_FILE, Manifest, Recipe
 from jackstay.repository.render import write_repository
 from tests.models.conftest import cache, edit_json
@@ -145,7 +146,9 @@ def test_a_wrapper_around_triton_is_left_to_find_the_backends(
     monkeypatch.setattr("jackstay.launch.triton._SYSTEM_HOME", tmp_path)
     (wrapper := tmp_path / "profiled-triton").touch(0o755)
     plan = plan_launch(make_repository("cpu"), ServerOptions(**FREE_PORTS), program=str(wrapper))
-    command = plan.triton_command("name", plan.triton.link_backends(tmp_path / "links"), None)
+    command = plan.triton_command(
+        Workspace(tmp_path), plan.triton.link_backends(tmp_path / "links")
+    )
     assert command[0] == str(wrapper)
     assert "--backend-directory" not in " ".join(command)
 
@@ -208,10 +211,11 @@ def test_several_ranks_listen_once_and_share_no_memory_names(
     gpu_machine()
     repository = make_repository("cpp", make_engine(tp_size=2), tensor_parallel=2)
     plan = plan_launch(repository, ServerOptions(**FREE_PORTS))
-    leader, worker = " ".join(plan.triton_command("name", tmp_path, "the-key")).split(" : ")
-    assert "--http-port" in leader
-    assert "the-key" in leader
-    assert not re.search("-port|the-key", worker)
+    leader, worker = " ".join(plan.triton_command(Workspace(tmp_path / "name"), tmp_path)).split(
+        " : "
+    )
+    assert "--grpc-port" in leader
+    assert "-port" not in worker
     assert all(f"--allow-{name}=false" in worker for name in ("http", "grpc", "metrics"))
     assert "prefix-name=name_0_" in leader
     assert "prefix-name=name_1_" in worker
@@ -225,7 +229,7 @@ def test_pytorch_across_nodes(gpu_machine, make_engine, make_repository, tmp_pat
         plan_launch(repository, options)
     (standins.bin / "trtllm-llmapi-launch").touch(0o755)
 
-    command = plan_launch(repository, options).triton_command("name", tmp_path, None)
+    command = plan_launch(repository, options).triton_command(Workspace(tmp_path), tmp_path)
     assert command[0] == "mpirun"
     assert command[command.index("--host") + 1] == "here:2,there:2"
     assert len(re.findall(r"-n 1 trtllm-llmapi-launch \S*tritonserver", " ".join(command))) == 4

@@ -3,21 +3,24 @@
 import json
 import shutil
 import signal
+import threading
 from contextlib import ExitStack, suppress
 
 import psutil
 import pytest
 
-from jackstay.errors import JackstayError
+from jackstay.client import Client
+from jackstay.errors import JackstayError, ServerError, UnavailableError
+from jackstay.launch import supervisor
 from tests.launch.traces import ENDLESS, Traces, eventually, occupying, start_requests, status_of
 
 FAULTS = {
     ("runtime", "dies"): "process died",
     ("triton", "dies"): "Triton was ended by signal 9",
-    ("openai", "dies"): "The OpenAI API was ended by signal 9",
+    ("gateway", "dies"): "The gateway was ended by signal 9",
     ("runtime", "hangs"): "Triton or its runtime hangs",
     ("triton", "hangs"): "Triton or its runtime hangs",
-    ("openai", "hangs"): "The OpenAI API hangs",
+    ("gateway", "hangs"): "The gateway hangs",
     ("supervisor", "dies"): None,
 }
 
@@ -41,8 +44,9 @@ def struck(start_tiny):
             traces = Traces(server.process.pid)
             assert traces.shared_memory
             requests = start_requests(server, doors(server), num_tokens=ENDLESS)
-            process = traces.find("openai_api") if victim == "openai" else getattr(traces, victim)
-            process.send_signal(signal.SIGKILL if fate == "dies" else signal.SIGSTOP)
+            getattr(traces, victim).send_signal(
+                signal.SIGKILL if fate == "dies" else signal.SIGSTOP
+            )
             scenes[victim, fate] = server, traces, requests
         yield scenes
 
@@ -72,12 +76,30 @@ def test_sigterm_lets_requests_finish_and_takes_no_new_ones(start_tiny):
             server.process.terminate()
             server.wait_for("Stopping")
             server.process.terminate()  # as `timeout` and `make` do
-            eventually(lambda: status_of(server.openai_url.replace("/v1", "/health/live")) is None)
+            eventually(lambda: status_of(server.openai_url.replace("/v1", "/health")) == 503)
+            for url in (server.http_url, server.openai_url):
+                with Client(url, max_retries=0) as client, pytest.raises(UnavailableError):
+                    client.generate("Too late")
             assert not any(request.done() for request in requests)
 
         assert [request.result().num_output_tokens for request in requests] == [20] * 3
         assert server.process.wait() == 0
         assert traces.left() == []
+
+
+def test_a_probe_that_raises_goes_on_and_in_the_end_is_a_fault(monkeypatch):
+    monkeypatch.setattr(supervisor, "_PROBE_INTERVAL_S", 0.001)
+    outcomes = [KeyError("once"), None, ServerError("stuck")]
+
+    def check():
+        if outcome := outcomes.pop(0) if outcomes else KeyError("always"):
+            raise outcome
+
+    faults = [supervisor.probe_until_fault("It", check, 0.01, threading.Event()) for _ in range(2)]
+    assert list(map(str, faults)) == [
+        "stuck",
+        "It has failed its probes for 0.01 s: KeyError('always')",
+    ]
 
 
 def test_ctrl_c_while_loading_leaves_nothing(start_tiny):

@@ -61,11 +61,12 @@ def test_port_zero_is_a_free_port_and_a_name_becomes_an_address():
     assert len(set(options.ports.values()) - {0}) == 4
 
 
-def test_a_tmpdir_that_a_shell_would_split_is_passed_over(tmp_path, monkeypatch):
-    (folder := tmp_path / "my files").mkdir()
+@pytest.mark.parametrize("name", ["my files", "long" * 20])
+def test_a_tmpdir_that_triton_could_not_use_is_passed_over(tmp_path_factory, monkeypatch, name):
+    (folder := tmp_path_factory.mktemp("t") / name).mkdir()
     monkeypatch.setattr("tempfile.tempdir", str(folder))
     with open_workspace() as workspace:
-        assert " " not in str(workspace.folder)
+        assert name not in str(workspace.folder)
         assert workspace.folder in [each.folder for each in sweep_workspaces()]
 
 

@@ -11,6 +11,7 @@ import httpx
 import psutil
 
 from jackstay.client import Client
+from jackstay.launch.plan import GATEWAY_MODULE
 from jackstay.launch.sessions import is_alive
 
 ENDLESS = 60000
@@ -38,6 +39,10 @@ class Traces:
     @property
     def runtime(self):
         return self.find("tensorrt_llm_bls/1/model.py")
+
+    @property
+    def gateway(self):
+        return self.find(GATEWAY_MODULE)
 
     @property
     def shared_memory(self):
@@ -77,13 +82,15 @@ def occupying(server):
         yield
 
 
-def start_requests(server, urls, num_tokens):
+def start_requests(server, urls, num_tokens, prompt="Go", **options):
     """One reply of `num_tokens` from each URL. Returns their futures once all are in flight."""
 
     def ask(url, future):
         try:
             with Client(url, max_retries=0) as client:
-                future.set_result(client.reply("Go", min_tokens=num_tokens, max_tokens=num_tokens))
+                future.set_result(
+                    client.reply(prompt, min_tokens=num_tokens, max_tokens=num_tokens, **options)
+                )
         except Exception as error:
             future.set_exception(error)
 

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import uvicorn
 
 from jackstay.client.transports import RemoteTransport
+from jackstay.frontends.gateway.access import NO_TENANT
 from jackstay.frontends.openai.app import create_app
 from jackstay.types import Output
 
@@ -79,10 +80,14 @@ def as_steps(part):
 
 
 @contextlib.contextmanager
-def serve(model, api_key=None):
+def serve(model):
     """Yield the API's /v1 URL."""
-    app = create_app(model, ["scripted", "Org/Scripted"], api_key)
-    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", ws="none"))
+    api = create_app({NO_TENANT: model}, ["scripted", "Org/Scripted"])
+
+    async def app(scope, receive, send):
+        await api(scope | {"tenant": NO_TENANT}, receive, send)
+
+    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", ws="none", lifespan="off"))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
         thread = threading.Thread(target=server.run, args=[[listener]])

@@ -1,18 +1,14 @@
-"""Errors, access, health, limits and clients that leave."""
+"""Errors, health, and clients that leave."""
 
 import json
 import socket
-import subprocess
-import sys
 
-import httpx
 import openai
 import pytest
 
 from jackstay import errors
-from jackstay.frontends.openai.app import MAX_BODY_BYTES
 from jackstay.types import Output
-from tests.openai_api.scripted import HANG, ScriptedModel, serve
+from tests.openai_api.scripted import HANG
 
 CHAT = {"model": "scripted", "messages": [{"role": "user", "content": "Hello"}]}
 
@@ -88,38 +84,8 @@ def test_other_routes_get_an_error_object(http, path, status):
     assert f"GET /v1{path}" in response.json()["error"]["message"]
 
 
-@pytest.mark.parametrize("is_chunked", [False, True])
-def test_a_body_past_the_limit_is_refused(http, model, is_chunked):
-    body = b" " * (MAX_BODY_BYTES + 1)
-    response = http.post("/chat/completions", content=iter([body]) if is_chunked else body)
-    assert (response.status_code, response.json()["error"]["code"]) == (413, "request_too_large")
-
-
-def test_the_key_guards_all_but_health():
-    model = ScriptedModel()
-    with serve(model, api_key="sesame") as url, httpx.Client(base_url=url[:-3]) as client:
-        for header in [b"", b"Bearer", b"Bearer sesam", b"Basic sesame", "Bearer é".encode()]:
-            headers = {"authorization": header}
-            responses = [
-                client.post("/v1/chat/completions", json=CHAT, headers=headers),
-                client.post("/v1/completions", json={"prompt": "a"}, headers=headers),
-                client.get("/v1/models", headers=headers),
-                client.get("/v1/models/scripted", headers=headers),
-            ]
-            assert [response.status_code for response in responses] == [401] * 4
-        assert not model.requests
-        headers = {"authorization": "bearer sesame"}
-        assert client.post("/v1/chat/completions", json=CHAT, headers=headers).status_code == 200
-
-        probes = ["/health", "/health/ready", "/health/live"]
-        assert [client.get(path).status_code for path in probes] == [200, 200, 200]
-        model.ready = False
-        assert [client.get(path).status_code for path in probes] == [503, 503, 200]
-
-
-def test_the_process_imports_nothing_heavy():
-    code = (
-        "import sys, jackstay.frontends.openai.__main__, jackstay.client.transports.triton_grpc;"
-        "print({'torch', 'transformers', 'xgrammar', 'llguidance', 'openvino'} & set(sys.modules))"
-    )
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+def test_readiness_follows_the_model(http, model):
+    probes = [http.base_url.join(path) for path in ("/health", "/health/ready", "/health/live")]
+    assert [http.get(url).status_code for url in probes] == [200, 200, 200]
+    model.ready = False
+    assert [http.get(url).status_code for url in probes] == [503, 503, 200]

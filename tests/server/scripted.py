@@ -42,7 +42,7 @@ class ScriptedRuntime:
         try:
             if script is NEVER:
                 await asyncio.Event().wait()
-            if isinstance(script, Exception):
+            if isinstance(script, BaseException):
                 raise script
             ids = self.tokenizer.encode_continuation(script) if isinstance(script, str) else script
             ids = ids[: next((i for i, id_ in enumerate(ids) if id_ in job.end_token_ids), None)]

@@ -40,6 +40,10 @@ class ObedientRuntime(ScriptedRuntime):
                 return rest
             case "raise":
                 return KeyError(rest)
+            case "panic":
+                return {"base": BaseException, "cancel": asyncio.CancelledError}[rest]()
+            case "partition":
+                return job.cache.partition.hex()
             case "wait":
                 return NEVER
         return "#1"  # What the launcher's first request needs.

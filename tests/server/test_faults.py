@@ -12,7 +12,7 @@ from benchmarks.server_load import read_text, serve_repository, write_with_model
 from jackstay.client.transports import open_transport
 from jackstay.config import Deployment, Limits
 from jackstay.types import HEALTH_PROBE, MODEL_NAMES, Request
-from tests.server.front_door import HTTP, post, url, wait_for_metrics
+from tests.server.front_door import HTTP, post, wait_for_metrics
 from tests.server.scripted import guided
 
 QUEUE_SIZE = 4
@@ -62,31 +62,35 @@ async def leave(server, transport_url, model, request):
 @pytest.mark.parametrize(
     ("model", "protocol", "inputs"),
     [
-        *((model, "grpc_url", {"text_input": "wait"}) for model in MODEL_NAMES),
-        *((model, "http_url", DRIP) for model in MODEL_NAMES),
-        ("ensemble", "http_url", {"text_input": "wait"}),
+        *(("ensemble", protocol, {"text_input": "wait"}) for protocol in ("grpc_url", "http_url")),
+        *((model, "http_url", {**DRIP, "stream": True}) for model in MODEL_NAMES),
+        *(
+            (MODEL_NAMES[1], protocol, {"text_input": "wait"})
+            for protocol in ("grpc_url", "http_url")
+        ),
+        (MODEL_NAMES[1], "http_url", {"text_input": "wait", "stream": True}),
     ],
 )
 def test_a_client_that_leaves_frees_its_slot(server, model, protocol, inputs):
     before = wait_for_metrics(server, queue_depth=0)["cancellations_total"]
-    asyncio.run(leave(server, getattr(server, protocol), model, Request(stream=True, **inputs)))
+    asyncio.run(leave(server, getattr(server, protocol), model, Request(**inputs)))
     wait_for_metrics(server, queue_depth=0, runtime_jobs=0, cancellations_total=before + 1)
 
 
-def test_a_full_queue_answers_at_once_with_an_error_that_invites_a_retry(server):
+def test_a_full_queue_answers_at_once_with_an_error_that_invites_a_retry(server, stream):
     async def fill_and_ask():
         request = Request(text_input="wait", num_return_sequences=QUEUE_SIZE)
         async with open_transport(server.grpc_url) as transport:
             waiting = asyncio.ensure_future(anext(transport.send(request)))
             await asyncio.to_thread(wait_for_metrics, server, queue_depth=QUEUE_SIZE)
-            answers = post(server, {"text_input": "say hi"}), probe(server)
+            answers = post(server, {"text_input": "say hi"}, stream), probe(server)
             waiting.cancel()
             return answers
 
     before = wait_for_metrics(server, queue_depth=0)["refusals_total_unavailable"]
     refused, health = asyncio.run(fill_and_ask())
     assert "[unavailable] The queue is full" in refused.error
-    assert health.status == 200
+    assert (refused.status, health.status) == (503, 200)
     wait_for_metrics(server, queue_depth=0, refusals_total_unavailable=before + 1)
     assert post(server, {"text_input": "say hi"}).text == "hi"
 
@@ -98,7 +102,7 @@ def test_more_sequences_than_the_queue_could_ever_hold_are_a_bad_request(server)
 
 def test_a_request_ends_at_its_deadline(server, stream):
     answer = post(server, {"text_input": "wait", "timeout_s": 0.05}, stream)
-    assert "[deadline]" in answer.error
+    assert (answer.status, "[deadline]" in answer.error) == (504, True)
     wait_for_metrics(server, queue_depth=0, runtime_jobs=0)
 
 
@@ -115,11 +119,6 @@ def test_text_leaves_as_it_comes(server, model):
     answer = post(server, {"text_input": "say " + "7" * 20}, True, model)
     assert answer.text == "7" * 20
     assert len(answer.events) > 2
-
-
-def test_a_key_that_is_not_utf8_is_refused_like_any_other(server):
-    response = HTTP.post(url(server, "generate"), content=b'{"text_input": "Hi", "caf\xe9": 1}')
-    assert "[invalid_request] `caf" in response.json()["error"]
 
 
 def test_metrics_count_what_happened(server):
@@ -176,10 +175,18 @@ def test_an_unexpected_fault_fails_one_request_and_logs_no_prompt(server, capfd)
     assert "secret" not in log
 
 
+@pytest.mark.parametrize("kind", ["base", "cancel"])
+@pytest.mark.parametrize("model", MODEL_NAMES)
+def test_a_fault_that_is_no_exception_gets_a_response_too(server, model, kind):
+    answer = post(server, {"text_input": f"panic {kind}"}, model=model)
+    assert (answer.status, "[internal]" in answer.error) == (500, True)
+
+
 def test_a_dead_runtime_fails_its_requests_and_the_probe(server, qwen_tokenizer, background):
     tombstone = qwen_tokenizer.checkpoint_dir / "dead"
+    wait_for_metrics(server, queue_depth=0)  # Else the 1 below could be an earlier request's.
     running = background(post, server, {"text_input": "wait"})
-    wait_for_metrics(server, queue_depth=1)
+    wait_for_metrics(server, queue_depth=1, runtime_jobs=1)
     tombstone.touch()
     try:
         for answer in (running.result(), probe(server)):

@@ -17,14 +17,12 @@ from tritonclient.grpc import service_pb2
 from jackstay.backends.trtllm.driver import Order
 from jackstay.backends.trtllm.engine_config import EngineConfig
 from jackstay.backends.trtllm.runtime import TensorRTRuntime
-from jackstay.client.access import GRPC_KEY_HEADER, bearer, read_api_key
 from jackstay.config import Deployment
 from jackstay.core.runtime import Update
 from jackstay.errors import RequestError, ServerError, SetupError
 from jackstay.models.tokenizer import Tokenizer
 from jackstay.triton_wire import InferChannel, add_input, read_outputs
-
-MODEL_NAME = "tensorrt_llm"
+from jackstay.types import TOKEN_MODEL_NAME
 
 _SAMPLING_TENSORS = {
     "temperature": ("temperature", "FP32"),
@@ -40,9 +38,7 @@ _LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 def load(deployment: Deployment, tokenizer: Tokenizer) -> TensorRTRuntime:
     assert deployment.engine_dir
-    key = read_api_key()
-    metadata = [(GRPC_KEY_HEADER, bearer(key))] if key else []
-    driver = CppDriver(find_grpc_address(_read_triton_command()), metadata)
+    driver = CppDriver(find_grpc_address(_read_triton_command()))
     runtime = TensorRTRuntime(driver, deployment, tokenizer)
     return runtime.within(EngineConfig.read(deployment.engine_dir))
 
@@ -68,20 +64,21 @@ def find_grpc_address(triton_command: list[str]) -> str:
             "The cpp backend needs Triton's gRPC port, without TLS. Drop --allow-grpc and "
             "--grpc-use-ssl (a proxy can add TLS), or use `--backend python`."
         )
+    if flags.grpc_address.startswith("unix:"):  # Triton adds the port to a socket's path too.
+        return f"{flags.grpc_address}:{flags.grpc_port}"
     host = flags.grpc_address.strip("[]")
     host = _LOOPBACK_OF.get(host, host)
     return f"[{host}]:{flags.grpc_port}" if ":" in host else f"{host}:{flags.grpc_port}"
 
 
 class CppDriver:
-    def __init__(self, address: str, metadata: list[tuple[str, str]]) -> None:
+    def __init__(self, address: str) -> None:
         self._address = address
-        self._metadata = metadata
 
     @cached_property
     def _triton(self) -> InferChannel:
         """Opened by the first request, on the event loop that serves them all."""
-        return InferChannel(self._address, self._metadata)
+        return InferChannel(self._address)
 
     async def run(self, order: Order) -> AsyncGenerator[Update, None]:
         num_tokens = 0
@@ -98,7 +95,7 @@ class CppDriver:
                 yield update
                 if update.finish_reason:
                     return
-        raise ServerError(f"{MODEL_NAME} broke off its reply.")
+        raise ServerError(f"{TOKEN_MODEL_NAME} broke off its reply.")
 
     def is_alive(self) -> bool:
         """The C++ backend lives in Triton's process, and we do not outlive that."""
@@ -111,7 +108,7 @@ class CppDriver:
 def _encode(order: Order) -> Any:
     if "min_p" in order.sampling:
         raise RequestError("The cpp backend has no `min_p`. Use `top_p`, or `--backend python`.")
-    message = service_pb2.ModelInferRequest(model_name=MODEL_NAME)
+    message = service_pb2.ModelInferRequest(model_name=TOKEN_MODEL_NAME)
     message.parameters["triton_enable_empty_final_response"].bool_param = True
     message.outputs.add(name="output_ids")
     message.outputs.add(name="sequence_length")

@@ -99,7 +99,8 @@ class HttpSession:
     async def _explain(self, response: httpx.Response) -> errors.JackstayError:
         status = response.status_code
         body = (await response.aread()).decode(errors="replace").strip().removeprefix("data:")
-        if status in (401, 403) or "API is restricted" in body:
+        is_explained = status == 403 and errors.ForbiddenError.code in body
+        if (status in (401, 403) and not is_explained) or "API is restricted" in body:
             return key_refused(self._endpoint)
         kind: type[errors.JackstayError] = errors.ServerError
         if status in (429, 502, 503):

@@ -6,12 +6,11 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from typing import Any, ClassVar
+from typing import ClassVar
 
+from jackstay.frontends.http import Json
 from jackstay.frontends.openai.bodies import Body
 from jackstay.frontends.openai.deltas import CallDelta, Delta, Deltas, Usage
-
-Json = dict[str, Any]
 
 
 class Reply(ABC):

@@ -2,19 +2,23 @@
 
 import asyncio
 import json
-import os
 from collections import OrderedDict
 from collections.abc import Iterable
-from pathlib import Path
 
 from jackstay.core.pipeline import Pipeline
 from jackstay.errors import JackstayError, ServerError, UnavailableError
 from jackstay.frontends.triton import link
 from jackstay.frontends.triton.call import POLL_INTERVAL_S, Call, poll_cancelled
+from jackstay.frontends.triton.drain import Drain
 from jackstay.frontends.triton.inputs import read_request
 from jackstay.frontends.triton.loop import log_fault
 from jackstay.frontends.triton.publisher import Publisher
-from jackstay.types import HEALTH_PROBE, Output
+from jackstay.types import HEALTH_PROBE, TENANT, Output
+
+_CUT_BY_DRAIN = (
+    "The server is shutting down, and cut this request when the time to drain ran out. "
+    "Send it again."
+)
 
 
 class Dispatcher:
@@ -25,8 +29,7 @@ class Dispatcher:
         self._pipeline = pipeline
         self._publisher = publisher
         self._running: OrderedDict[Call, asyncio.Task[None]] = OrderedDict()
-        # The supervisor creates this file, as a Python model never sees SIGTERM.
-        self._drain_file = os.environ.get("JACKSTAY_DRAIN_FILE")
+        self._drain = Drain.from_environment()
 
     async def open(self) -> None:
         self._listener = await link.listen(self._start, self._cancel)
@@ -45,24 +48,31 @@ class Dispatcher:
             self._start(call)
 
     def _start(self, call: Call) -> None:
-        if call.parameters.get(HEALTH_PROBE):
-            self._answer_probe(call)
-        elif self.is_draining:
+        if self.is_draining and not call.parameters.get(HEALTH_PROBE):
             self._fail(call, UnavailableError("The server is shutting down."))
         else:
             self._running[call] = asyncio.create_task(self._serve(call))
 
     async def _serve(self, call: Call) -> None:
         try:
-            await self._pipeline.answer(read_request(call.tensors, call.parameters), call.send)
-            self._pipeline.metrics.replies += 1
+            if call.parameters.get(HEALTH_PROBE):
+                self._answer_probe(call)
+            else:
+                await self._answer(call)
         except JackstayError as error:
             self._fail(call, error)
-        except Exception as error:
-            log_fault(error)
-            self._fail(call, ServerError(f"The server failed with {error!r}."))
+        except BaseException as error:  # A panic in a Rust library is no `Exception`.
+            # A call that is no longer running was cancelled here, and has had its response.
+            if call in self._running:
+                log_fault(error)
+                self._fail(call, ServerError(f"The server failed with {error!r}."))
         finally:
             self._running.pop(call, None)
+
+    async def _answer(self, call: Call) -> None:
+        request = read_request(call.tensors, call.parameters)
+        await self._pipeline.answer(request, call.send, str(call.parameters.get(TENANT, "")))
+        self._pipeline.metrics.replies += 1
 
     def _answer_probe(self, call: Call) -> None:
         if error := self._pipeline.find_failure():
@@ -71,6 +81,12 @@ class Dispatcher:
             runtime = self._pipeline.runtime
             limits = {"max_seq_len": runtime.max_seq_len, "max_prompt_len": runtime.max_prompt_len}
             call.send([Output(json.dumps(limits), finish_reason="stop")], is_last=True)
+
+    def _fail_all(self, error: JackstayError) -> None:
+        while self._running:
+            call, task = self._running.popitem()
+            task.cancel()
+            self._fail(call, error)
 
     def _fail(self, call: Call, error: JackstayError) -> None:
         self._pipeline.metrics.errors[error.code] += 1
@@ -84,13 +100,12 @@ class Dispatcher:
 
     def _watch(self) -> None:
         asyncio.get_running_loop().call_later(POLL_INTERVAL_S, self._watch)
-        if self._drain_file and Path(self._drain_file).exists():
+        if self._drain and self._drain.has_begun:
             self.is_draining = True
+            if self._drain.has_expired:
+                self._fail_all(UnavailableError(_CUT_BY_DRAIN))
         if error := self._pipeline.find_failure():
-            while self._running:
-                call, task = self._running.popitem()
-                task.cancel()
-                self._fail(call, error)
+            self._fail_all(error)
         for call in poll_cancelled(self._running):
             self._cancel(call)
         self._publisher.publish(self._pipeline.metrics, self._pipeline.runtime.read_stats())

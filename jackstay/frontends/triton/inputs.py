@@ -8,16 +8,18 @@ from pydantic import ValidationError
 
 from jackstay.core.validation import explain
 from jackstay.errors import RequestError
-from jackstay.types import INPUTS, Request
+from jackstay.types import INPUTS, TENANT, Request
 
+# Triton's `/generate` echoes the request's `id`, yet passes it on as well.
+_KNOWN_PARAMETERS = ("id", TENANT)
 _OLD_NAMES = {"random_seed": "seed", "min_length": "min_tokens", "prompt": "text_input"}
 
 
 def read_request(tensors: dict[str, list[list[Any]]], parameters: Iterable[str]) -> Request:
     """`tensors` have their batch dimension. Triton makes a parameter of a key it does not know."""
     for name in parameters:
-        if name != "id":  # Triton echoes the request's id, yet passes it on as well.
-            raise _unknown(name)
+        if name not in _KNOWN_PARAMETERS:
+            raise unknown_input(name)
     values = {}
     for name, rows in tensors.items():
         if len(rows) != 1:
@@ -29,7 +31,7 @@ def read_request(tensors: dict[str, list[list[Any]]], parameters: Iterable[str])
         raise RequestError(explain(error)) from None
 
 
-def _unknown(name: str) -> RequestError:
+def unknown_input(name: str) -> RequestError:
     if name in INPUTS:
         return RequestError(f"Send `{name}` as an input tensor, not as a request parameter.")
     similar = difflib.get_close_matches(name[:100], INPUTS, n=1, cutoff=0.75)

@@ -131,6 +131,8 @@ class Request(SamplingFields):
     guided_decoding_guide_type: Text = None
     guided_decoding_guide: Text = None
     extra_properties: Flag = None
+    quote_source: Text = None
+    """The text that a schema's quotes come from. Default: the last user message, or the prompt."""
     grammar_engine: Text = None
     describe_guide: Flag = None
     """Tell the model about the guide in the prompt."""
@@ -203,6 +205,15 @@ class Logprob(TypedDict):
     """The likeliest tokens at its place, the best first."""
 
 
+class QuoteSpan(TypedDict):
+    """Where a quote first stands in its source: it is `source[start:end]`, in code points."""
+
+    pointer: str
+    """The JSON pointer of the string in the reply, or in the arguments of a call."""
+    start: int
+    end: int
+
+
 @dataclass(slots=True)
 class Output:
     """What one response says of one sequence: all of it, or when streaming what is new.
@@ -226,6 +237,7 @@ class Output:
     """Those of the tokens of `text_output`."""
     prompt_logprobs: Annotated[list[Logprob], Tensor("BYTES", (-1,))] = field(default_factory=list)
     """Only the first sequence has them."""
+    quotes: Annotated[list[QuoteSpan], Tensor("BYTES", (-1,))] = field(default_factory=list)
     cum_log_probs: Annotated[float, Tensor("FP32", (-1,))] = 0.0
     """The log-probability of the reply so far, with that of its ending where the model chose to."""
 

@@ -63,6 +63,7 @@ def check(
     grammar_engine: Literal["auto", "llguidance", "xgrammar"] = "auto",
     text: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None,
     text_file: Path | None = None,
+    quote_source: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None,
     show_grammar: Annotated[bool, Parameter(negative="")] = False,
 ) -> None:
     """Say whether a guide compiles, what enforces each keyword, and whether a text would pass.
@@ -83,6 +84,8 @@ def check(
         A sample reply.
     text_file
         A file with a sample reply. One line break at its end is dropped.
+    quote_source
+        The text that quotes come from.
     show_grammar
         Also print the grammar that the engine is given.
     """
@@ -94,6 +97,8 @@ def check(
         raise RequestError("give a guide: --json, --schema, --regex, --grammar or --choice")
     if text is not None and text_file:
         raise RequestError("give --text or --text-file, not both")
+    if quote_source is not None:
+        guide = guide.quoting(quote_source)
     sample = read_text(text_file).removesuffix("\n") if text_file else text
     target = get_backend(backend)
     engines = target.list_grammar_engines(grammar_engine)

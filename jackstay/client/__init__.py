@@ -1,6 +1,7 @@
 """Talking to a server: typed clients, programs and batches. Imports no torch."""
 
 from jackstay.client.async_client import AsyncClient
+from jackstay.client.outputs import Quote
 from jackstay.client.programs import Program, State, assistant, function, gen, select, system, user
 from jackstay.client.replies import AsyncStream, Reply, Stream
 from jackstay.client.requests import Options
@@ -12,6 +13,7 @@ __all__ = [
     "Client",
     "Options",
     "Program",
+    "Quote",
     "Reply",
     "State",
     "Stream",

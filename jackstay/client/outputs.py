@@ -5,12 +5,15 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from enum import Enum
 from functools import lru_cache
-from typing import Any, Literal, get_args, get_origin
+from typing import Annotated, Any, Literal, get_args, get_origin
 
-from pydantic import PydanticUserError, TypeAdapter, ValidationError
+from pydantic import Field, TypeAdapter, ValidationError
 
 from jackstay.errors import CheckFailedError, GuideError
 from jackstay.guides import Guide
+
+Quote = Annotated[str, Field(json_schema_extra={"format": "quote"})]
+"""A string that can only be a span of the source text."""
 
 
 @dataclass(frozen=True)
@@ -48,11 +51,7 @@ def _parse_json(text: str) -> Any:
 def _read_type(wanted: Any) -> OutputType:
     if labels := _labels(wanted):
         return OutputType(Guide.choice(list(labels)), labels.__getitem__)
-    try:
-        adapter = TypeAdapter(wanted)
-        schema = adapter.json_schema()
-    except PydanticUserError as error:
-        raise GuideError(f"{wanted!r} has no JSON schema: {error}") from None
+    guide, adapter = Guide.json_schema(wanted), TypeAdapter(wanted)
 
     def parse(text: str) -> Any:
         try:
@@ -60,7 +59,7 @@ def _read_type(wanted: Any) -> OutputType:
         except ValidationError as error:  # A model's own validators know more than its schema.
             raise CheckFailedError(f"the reply {text!r} fails validation: {error}") from error
 
-    return OutputType(Guide.json_schema(schema), parse)
+    return OutputType(guide, parse)
 
 
 def _labels(wanted: Any) -> dict[str, Any] | None:

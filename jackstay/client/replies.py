@@ -29,6 +29,8 @@ class Reply(Generic[T]):
     num_forced_tokens: int
     """Output tokens that the guide left no choice about."""
     num_attempts: int
+    quotes: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """By JSON pointer, where each quote first stands in its source: it is `source[start:end]`."""
     confidence: float | None = None
     """With `logprobs=True`: the probability of this text among those that the guide allows."""
     field_confidence: dict[str, float] | None = None
@@ -49,6 +51,7 @@ class Reply(Generic[T]):
             num_cached_tokens=whole.num_cached_tokens,
             num_forced_tokens=whole.num_forced_tokens,
             num_attempts=whole.num_attempts,
+            quotes={span["pointer"]: (span["start"], span["end"]) for span in whole.quotes},
         )
         if not request.return_log_probs:
             return reply

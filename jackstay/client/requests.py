@@ -26,6 +26,8 @@ class Options(SamplingParams, total=False):
         stop: Text that ends the reply and is left out of it.
         bad_words: Text that the reply must not hold.
         describe_guide: Tell the model about the guide in the prompt.
+        quote_source: The text that quotes come from. Default: the last user message, or the raw
+            prompt.
         thinking_end: Let the model write freely up to this marker before its answer.
         thinking_budget: The most tokens to spend on thinking.
         grammar_engine: llguidance or xgrammar. Default: the server chooses.
@@ -43,6 +45,7 @@ class Options(SamplingParams, total=False):
     stop: list[str] | str
     bad_words: list[str] | str
     describe_guide: bool
+    quote_source: str
     thinking_end: str
     thinking_budget: int
     grammar_engine: str
@@ -66,6 +69,7 @@ def build_request(prompt: Prompt, guide: Guide | None, options: Options, **more:
         inputs["guided_decoding_guide_type"] = guide.kind
         inputs["guided_decoding_guide"] = guide.source or None
         inputs["extra_properties"] = guide.extra_properties or None
+        inputs.setdefault("quote_source", guide.quote_source)
     return checked_request(inputs)
 
 

@@ -4,6 +4,7 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 
 from jackstay.core.detokenizer import Detokenizer, Piece
+from jackstay.core.preparation import PreparedRequest
 from jackstay.core.runtime import Update
 from jackstay.core.sequence import Sequence
 from jackstay.errors import CheckFailedError, TruncatedError
@@ -22,8 +23,12 @@ class Attempt:
         emit: Emit,
         num_retries: int = 0,
         fault: str = "",
+        is_narrowed: bool = False,
     ) -> None:
-        """`fault` is why the latest text that was finished failed the final check."""
+        """`fault` is why the latest text that was finished failed the final check.
+
+        Masks that were narrowed since then rule out that fault, with no need for hotter sampling.
+        """
         self._sequence = sequence
         self._services = sequence.services
         self._guide = guide
@@ -32,12 +37,12 @@ class Attempt:
         self._fault = fault
         prepared = sequence.prepared
         # Text that may yet fail the final check is held back, so that it can be tried again.
-        self._is_held = guide is not None and (not guide.is_exact or bool(prepared.bad_words))
+        self._is_held = guide is not None and (num_retries > 0 or _may_fail(guide, prepared))
         self._held: list[Piece] = []
         # Several stop words may begin at one place, which needs only one check.
         self._unfit_lengths: set[int] = set()
         stream = prepared.stop_words or (prepared.request.stream and not self._is_held)
-        self._job = sequence.make_job(guide, bool(stream), num_retries)
+        self._job = sequence.make_job(guide, bool(stream), 0 if is_narrowed else num_retries)
         self._written = Detokenizer(
             self._services.tokenizer.token_bytes, prepared.stop_words, self._find_skipped()
         )
@@ -72,18 +77,27 @@ class Attempt:
             )
         return True
 
-    def retry(self) -> "Attempt":
+    async def retry(self) -> "Attempt":
         """The next attempt. Raises `CheckFailedError` if there is none."""
         num_made = self._num_retries + 1
         if not self._is_held or num_made >= self._services.limits.max_attempts:
             raise CheckFailedError(f"{self._fault} (attempts: {num_made})")
         self._services.metrics.retries += 1
         self._sequence.output.num_attempts += 1
-        return Attempt(self._sequence, self._guide, self._emit, num_made, self._fault)
+        guide, written = self._guide, self._written
+        if guide and written.finish_reason == "stop":
+            share = self._sequence.prepared.share
+            guide = await self._services.guiding.narrow(guide, written.text, share)
+        is_narrowed = guide is not self._guide
+        return Attempt(self._sequence, guide, self._emit, num_made, self._fault, is_narrowed)
 
-    def accept(self) -> FinishReason:
+    async def accept(self) -> FinishReason:
         for piece in self._held:
             self._emit(piece)
+        if self._guide and self._guide.has_quotes and self._written.finish_reason == "stop":
+            text, share = self._written.text, self._sequence.prepared.share
+            quotes = await self._services.guiding.find_quotes(self._guide, text, share)
+            self._emit(Piece("", quotes=quotes))
         self._sequence.keep(self._written)
         assert self._written.finish_reason, "the runtime ended a job without a finish reason"
         return self._written.finish_reason
@@ -123,6 +137,12 @@ class Attempt:
         return await self._services.guiding.find_fault(
             guide, text, prepared.share, prepared.bad_words
         )
+
+
+def _may_fail(guide: CompiledGuide, prepared: PreparedRequest) -> bool:
+    """Any JSON might repeat a key that is not listed, which is too rare to hold a stream for."""
+    is_whole_json = guide.guide.kind in ("json", "json_schema") and not prepared.request.stream
+    return not guide.is_exact or bool(prepared.bad_words) or is_whole_json
 
 
 async def _cut_at_once() -> AsyncGenerator[Update, None]:

@@ -8,7 +8,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from jackstay.core.runtime import TokenLogprob, Update
-from jackstay.types import FinishReason
+from jackstay.types import FinishReason, QuoteSpan
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
@@ -22,6 +22,8 @@ class Piece(NamedTuple):
     text: str
     logprobs: Sequence[TokenLogprob] = ()
     end_logprob: float = 0.0
+    quotes: Sequence[QuoteSpan] = ()
+    """They come after the last text of a guided stretch."""
 
 
 class Detokenizer:

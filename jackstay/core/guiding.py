@@ -4,16 +4,18 @@ import asyncio
 import re
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from jackstay.core.metrics import Metrics
+from jackstay.core.prompts import read_quote_source
 from jackstay.errors import CheckFailedError, RequestError
 from jackstay.guides import Compiler, Guide
 from jackstay.guides.compiled import CompiledGuide
 from jackstay.guides.limits import check_time
 from jackstay.guides.scheduler import Level, Scheduler, Share
-from jackstay.types import Request
+from jackstay.guides.translation import QUOTE, REPEATED_KEYS
+from jackstay.types import QuoteSpan, Request
 
 
 @dataclass(slots=True)
@@ -39,15 +41,35 @@ class Guiding:
             request.guided_decoding_guide,
             bool(request.extra_properties),
         )
-        compiled = await self.compile(guide, request.grammar_engine or "auto", share)
+        compiled = await self.compile_for(request, guide, share)
         # NVIDIA's default of 1 asks nothing of a guide that has no empty text.
         min_tokens = request.sampling.get("min_tokens", 0)
         if min_tokens > 1 or (min_tokens and not await self.find_fault(compiled, "", share)):
             raise RequestError("`min_tokens` cannot go with a guide, which ends the reply itself.")
         return compiled
 
+    async def compile_for(self, request: Request, guide: Guide, share: Share) -> CompiledGuide:
+        """With the request's engine and, if the guide has quotes, with their source."""
+        compiled = await self.compile(guide, request.grammar_engine or "auto", share)
+        if not compiled.has_quotes:
+            return compiled
+        return await self.compile(guide.quoting(read_quote_source(request)), compiled.engine, share)
+
+    async def narrow(self, compiled: CompiledGuide, failed: str, share: Share) -> CompiledGuide:
+        """For a retry: masks that allow less than the guide, and so rule out the same failure."""
+        guide, loose = compiled.guide, {each.keyword for each in compiled.unmasked}
+        if REPEATED_KEYS in loose:
+            guide = replace(guide, keeps_key_order=True)
+        if QUOTE in loose and guide.failed_reply is None:
+            guide = replace(guide, failed_reply=failed)
+        if guide is compiled.guide:
+            return compiled
+        return await self.compile(guide, compiled.engine, share)
+
     async def compile(self, guide: Guide, engine: str, share: Share) -> CompiledGuide:
         """Requests with the same new guide share one compilation, until the last of them leaves."""
+        if guide.quote_source is not None:
+            return await self._compile(guide, engine, share)  # It is private to this request.
         if compiled := self._compiler.cached(guide, engine):
             return compiled
         if not (compilation := self._compilations.get((guide, engine))):
@@ -74,6 +96,12 @@ class Guiding:
                 return str(error)
             return _find_bad_word(text, bad_words)
 
+        return await self._scheduler.run_inline_first(task, share)
+
+    async def find_quotes(
+        self, compiled: CompiledGuide, text: str, share: Share
+    ) -> list[QuoteSpan]:
+        task = partial(self._compiler.find_quotes, compiled, text)
         return await self._scheduler.run_inline_first(task, share)
 
     async def is_finished(

@@ -120,8 +120,8 @@ async def _write(sequence: Sequence, guide: CompiledGuide | None, emit: Emit) ->
         updates = attempt.generate()
         await attempt.detokenize(updates)
         if await attempt.check():
-            return attempt.accept()
-        attempt = attempt.retry()
+            return await attempt.accept()
+        attempt = await attempt.retry()
 
 
 async def _score_each(waiting: Iterator[Sequence]) -> None:

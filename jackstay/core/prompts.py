@@ -49,6 +49,17 @@ def count_chars(request: Request) -> int:
     return sum(map(len, filter(None, texts))) + len(request.input_ids or ())
 
 
+def read_quote_source(request: Request) -> str:
+    if request.quote_source is not None:
+        return request.quote_source
+    if request.text_input is not None:
+        return request.text_input
+    messages = _parse("messages", _MESSAGES, request.messages or "[]")
+    if asked := [message for message in messages if message["role"] == "user"]:
+        return _plain(asked[-1])["content"]
+    raise RequestError("The guide has quotes, but there is no user message: send `quote_source`.")
+
+
 class PromptEncoder:
     def __init__(self, tokenizer: Tokenizer, max_prompt_len: int) -> None:
         self._tokenizer = tokenizer

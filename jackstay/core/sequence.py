@@ -117,6 +117,7 @@ class Sequence:
         """Add to the text of the reply."""
         output = self.output
         output.text_output += piece.text
+        output.quotes += piece.quotes
         if self.prepared.request.return_log_probs:
             output.logprobs += spell_logprobs(piece.logprobs, self.services.tokenizer)
             output.cum_log_probs += sum(t.logprob for t in piece.logprobs) + piece.end_logprob

@@ -53,11 +53,18 @@ class CompiledGuide(Protocol):
 
     @property
     def is_exact(self) -> bool:
-        """False where the masks are looser than the guide, so that the final check decides."""
+        """False where the masks are looser than the guide, so that the final check decides.
+
+        Even exact masks let a key that the schema does not list come twice, which fails the check.
+        """
 
     @property
     def unmasked(self) -> tuple[Keyword, ...]:
         """What only the final check enforces."""
+
+    @property
+    def has_quotes(self) -> bool:
+        """Whether the guide wants a `quote_source`."""
 
     def new_matcher(self) -> Matcher: ...
 

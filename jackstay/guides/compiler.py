@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, get_args
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar, get_args
 
 from cachetools import LRUCache
 
@@ -28,9 +28,12 @@ from jackstay.guides.limits import (
 from jackstay.guides.scheduler import Level, Task, run_unscheduled
 from jackstay.guides.translation import GrammarEngine, Keyword, Translation
 from jackstay.guides.worker import Worker
+from jackstay.types import QuoteSpan
 
 if TYPE_CHECKING:
     from jackstay.models.tokenizer import Tokenizer
+
+_T = TypeVar("_T")
 
 _MAX_IDLE_S = 30.0
 _MAX_CACHED_GUIDES = 1024
@@ -49,6 +52,7 @@ class _Compiled:
     engine: GrammarEngine
     grammar: str
     unmasked: tuple[Keyword, ...]
+    has_quotes: bool
     new_matcher: Callable[[], Matcher]
     vocabulary: Vocabulary
     check_setup_s: float
@@ -169,7 +173,7 @@ class Compiler:
                     job = partial(_Sandbox.try_out, source=translation or guide)
                     trial = self._workers[chosen].run(job, level.slice_s)
                 else:
-                    translation = translation or _translate(guide, chosen)
+                    translation = translation or _translate(guide, chosen, self._as_text)
                     if self._needs_trial(guide, chosen, translation):
                         raise SliceOverError
                     reserve_time(len(translation.grammar) * _ENGINE_S_PER_CHAR)
@@ -189,9 +193,20 @@ class Compiler:
         if not level.uses_worker:
             reserve_time(compiled.check_setup_s)
             return compiled.guide.check(text)
-        job = partial(_Sandbox.check, guide=compiled.guide, text=text)
+        return self._inspect_in_worker(
+            partial(_Sandbox.check, guide=compiled.guide, text=text), level
+        )
+
+    def find_quotes(self, compiled: CompiledGuide, text: str, level: Level) -> list[QuoteSpan]:
+        """For a text that has passed the final check."""
+        if not level.uses_worker:
+            return compiled.guide.find_quotes(text)
+        job = partial(_Sandbox.find_quotes, guide=compiled.guide, text=text)
+        return self._inspect_in_worker(job, level)
+
+    def _inspect_in_worker(self, job: Callable[["_Sandbox"], _T], level: Level) -> _T:
         try:
-            self._workers[self.engines[0]].run(job, level.slice_s)
+            return self._workers[self.engines[0]].run(job, level.slice_s)
         except GuideError as error:
             raise CheckFailedError(f"the text could not be checked: {error}") from None
 
@@ -226,7 +241,7 @@ class Compiler:
         )
 
     def _load(self, guide: Guide, engine: GrammarEngine, trial: _Trial) -> _Compiled:
-        grammar, unmasked, is_split = trial.translation
+        grammar, unmasked, is_split, has_quotes = trial.translation
         load = cache(partial(self._load_grammar, engine, grammar, is_split))
         # A runtime that takes the text makes its own matchers: spare it xgrammar's import.
         if engine == "llguidance" or not self._as_text:
@@ -234,10 +249,12 @@ class Compiler:
         # llguidance is also Lark's final check, for which it compiles the grammar again.
         setup_s = trial.seconds if guide.kind == "lark" else 0
         return _Compiled(
-            guide, engine, grammar, unmasked, lambda: load()(), self.vocabulary, setup_s
+            guide, engine, grammar, unmasked, has_quotes, lambda: load()(), self.vocabulary, setup_s
         )
 
     def _remember(self, guide: Guide, engine: GrammarEngine, outcome: _Compiled | str) -> None:
+        if guide.quote_source is not None:
+            return  # A quick answer would tell another client that this text had been sent.
         size = len(guide.source)
         if isinstance(outcome, _Compiled):
             size = (size + len(outcome.grammar)) * _BYTES_PER_CHAR
@@ -264,7 +281,7 @@ class _Sandbox:
     """The compiler's side of a worker process."""
 
     def __init__(self, engine: GrammarEngine, vocabulary: Vocabulary, as_text: bool) -> None:
-        self._engine = engine
+        self._engine, self._as_text = engine, as_text
         self._adapter = _make_adapter(engine, vocabulary, as_text)
         # Less stack than the real compilation will have, so that what survives this is safe.
         self._stack_bytes = _RUNTIME_STACK_BYTES if as_text else STACK_BYTES // 2
@@ -272,12 +289,17 @@ class _Sandbox:
 
     def try_out(self, source: Guide | Translation) -> _Trial:
         start = time.process_time()
-        translation = _translate(source, self._engine) if isinstance(source, Guide) else source
+        translation = (
+            _translate(source, self._engine, self._as_text) if isinstance(source, Guide) else source
+        )
         self._compile(translation.grammar, translation.is_split)
         return _Trial(translation, time.process_time() - start)
 
     def check(self, guide: Guide, text: str) -> None:
         guide.check(text)
+
+    def find_quotes(self, guide: Guide, text: str) -> list[QuoteSpan]:
+        return guide.find_quotes(text)
 
     def is_finished(self, grammar: str, token_ids: list[int]) -> bool:
         matcher = self._compile(grammar, is_split=True)()
@@ -291,9 +313,9 @@ class _Sandbox:
         return call_native(compile_, self._stack_bytes, niceness=0)
 
 
-def _translate(guide: Guide, engine: GrammarEngine) -> Translation:
+def _translate(guide: Guide, engine: GrammarEngine, as_text: bool) -> Translation:
     with time_limit(MAX_COMPILE_S):
-        return guide.parsed.translate(engine)
+        return guide.parsed.translate(engine, as_text)
 
 
 @cache

@@ -1,9 +1,9 @@
 """A guide: what a reply must look like, as a plain value."""
 
 import json
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, cast, get_args
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast, get_args
 
 from jackstay.errors import CheckFailedError, GuideError
 from jackstay.guides.lazy import lazy
@@ -11,15 +11,19 @@ from jackstay.guides.limits import (
     MAX_CHECK_S,
     MAX_COMPILE_S,
     MAX_GUIDE_BYTES,
+    MAX_QUOTE_SOURCE_CHARS,
     compute_time_left_s,
     reserve_time,
     time_limit,
 )
+from jackstay.guides.schema.options import SchemaOptions
 
 if TYPE_CHECKING:
     from jackstay.guides.kinds import ParsedGuide
+    from jackstay.types import QuoteSpan
 
 Kind = Literal["json", "json_schema", "regex", "ebnf_grammar", "lark", "choice"]
+_T = TypeVar("_T")
 
 # The JSON libraries cannot be interrupted. They parse in linear time, and may then compare every
 # part of a text with every part of a schema.
@@ -44,6 +48,12 @@ class Guide:
     source: str = ""
     extra_properties: bool = False
     """Whether an object that lists `properties` may have the other keys that its schema allows."""
+    quote_source: str | None = field(default=None, repr=False)
+    """The text of which each string with `"format": "quote"` must be a span. See `quoting`."""
+    keeps_key_order: bool = False
+    """For a retry: where the masks would let a listed key repeat, keys come as they are listed."""
+    failed_reply: str | None = field(default=None, repr=False)
+    """For a retry: of a source too long for the masks, they take the passages most like this."""
 
     @classmethod
     def json(cls) -> "Guide":
@@ -89,10 +99,7 @@ class Guide:
             return cls.json()
         if not isinstance(source, str) or not source:
             raise GuideError(f"the {kind} guide is empty: it must be a text")
-        try:
-            num_bytes = len(source.encode())
-        except UnicodeEncodeError as error:
-            raise GuideError(f"the guide is not valid Unicode at position {error.start}") from None
+        num_bytes = len(_encode(source, "the guide"))
         if num_bytes > MAX_GUIDE_BYTES:
             raise GuideError(f"the guide has {num_bytes} bytes; the limit is {MAX_GUIDE_BYTES}")
         if kind != "regex":
@@ -105,6 +112,22 @@ class Guide:
         _ = guide.parsed
         return guide
 
+    def quoting(self, source: str) -> "Guide":
+        """The same guide, with the text that its quotes come from."""
+        if len(source) > MAX_QUOTE_SOURCE_CHARS:
+            raise GuideError(
+                f"the source of quotes has {len(source)} characters; the limit is "
+                f"{MAX_QUOTE_SOURCE_CHARS}. Give a shorter `quote_source`"
+            )
+        _encode(source, "the source of quotes")
+        return replace(self, quote_source=source)
+
+    @property
+    def _options(self) -> SchemaOptions:
+        return SchemaOptions(
+            self.extra_properties, self.quote_source, self.keeps_key_order, self.failed_reply
+        )
+
     @lazy
     def parsed(self) -> "ParsedGuide":
         """The parsed source, from which both the masks and the final check are made."""
@@ -112,17 +135,23 @@ class Guide:
 
         reserve_time(len(self.source) * _PARSE_S_PER_CHAR)
         with time_limit(MAX_COMPILE_S):
-            return parse_guide(self.kind, self.source, self.extra_properties)
+            return parse_guide(self.kind, self.source, self._options)
 
     def check(self, text: str) -> None:
         """The final check: raise `CheckFailedError`, naming what the text breaks."""
-        parsed = self.parsed
+        self._inspect(text, self.parsed.check)
+
+    def find_quotes(self, text: str) -> list["QuoteSpan"]:
+        """Where the quotes of a text that has passed the check stand in `quote_source`."""
+        return self._inspect(text, self.parsed.find_quotes)
+
+    def _inspect(self, text: str, read: Callable[[str], _T]) -> _T:
         reserve_time(len(text) * (_PARSE_S_PER_CHAR + len(self.source) * _COMPARE_S))
         try:
             text.encode()
             with time_limit(MAX_CHECK_S):
                 try:
-                    parsed.check(text)
+                    return read(text)
                 finally:
                     # A pattern that timed out looks like one that did not match, which under
                     # `not` would be a pass.
@@ -143,20 +172,24 @@ class Guide:
         return _INSTRUCTIONS[self.kind] + self.source
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Guide, (self.kind, self.source, self.extra_properties)
+        return Guide, (self.kind, self.source, *self._options)
 
 
 def _to_schema_text(schema: Any) -> str:
     if isinstance(schema, str):
         return schema
     if not isinstance(schema, dict | bool):
-        import pydantic
+        from jackstay.guides.schema.python_types import describe_type
 
-        try:
-            schema = pydantic.TypeAdapter(schema).json_schema()
-        except (pydantic.PydanticUserError, TypeError, AttributeError) as error:
-            raise GuideError(f"{schema!r} is neither a schema nor a type with one") from error
+        schema = describe_type(schema)
     return _dump(schema, "the schema")
+
+
+def _encode(text: str, what: str) -> bytes:
+    try:
+        return text.encode()
+    except UnicodeEncodeError as error:
+        raise GuideError(f"{what} is not valid Unicode at position {error.start}") from None
 
 
 def _dump(value: Any, what: str) -> str:

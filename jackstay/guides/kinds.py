@@ -17,8 +17,12 @@ from jackstay.guides.patterns import Pattern
 from jackstay.guides.schema.builder import SchemaBuilder
 from jackstay.guides.schema.document import CONSTRAINTS, load_json
 from jackstay.guides.schema.formats import KNOWN_FORMATS
-from jackstay.guides.schema.validator import SchemaValidator
-from jackstay.guides.translation import GrammarEngine, Keyword, Translation
+from jackstay.guides.schema.options import SchemaOptions
+from jackstay.guides.schema.quotes import QuoteSource, count_maskable
+from jackstay.guides.schema.scalars import ScalarBuilder
+from jackstay.guides.schema.validator import SchemaValidator, read_strings
+from jackstay.guides.translation import QUOTE, GrammarEngine, Keyword, Translation
+from jackstay.types import QuoteSpan
 
 
 class Keywords(NamedTuple):
@@ -27,22 +31,28 @@ class Keywords(NamedTuple):
 
 
 class ParsedGuide(ABC):
+    has_quotes = False
+
     @abstractmethod
     def check(self, reply: str) -> None: ...
 
     @abstractmethod
-    def translate(self, engine: GrammarEngine) -> Translation: ...
+    def translate(self, engine: GrammarEngine, as_text: bool = False) -> Translation:
+        """With `as_text`, a runtime will compile the grammar under the engine's default limits."""
+
+    def find_quotes(self, reply: str) -> list[QuoteSpan]:
+        return []
 
     def list_keywords(self) -> Keywords:
         return Keywords()
 
 
-def parse_guide(kind: str, source: str, extra_properties: bool) -> ParsedGuide:
+def parse_guide(kind: str, source: str, options: SchemaOptions) -> ParsedGuide:
     match kind:
         case "json":
-            return _Schema('{"type": ["object", "array"]}', extra_properties=True)
+            return _Schema('{"type": ["object", "array"]}', SchemaOptions(extra_properties=True))
         case "json_schema":
-            return _Schema(source, extra_properties)
+            return _Schema(source, options)
         case "regex":
             return _Regex(source)
         case "choice":
@@ -59,24 +69,41 @@ def _write(root: Expr, engine: GrammarEngine) -> str:
 
 
 class _Schema(ParsedGuide):
-    def __init__(self, source: str, extra_properties: bool) -> None:
-        self._validator = SchemaValidator(source)
-        self._extra_properties = extra_properties
+    def __init__(self, source: str, options: SchemaOptions) -> None:
+        self._source = None if options.quote_source is None else QuoteSource(options.quote_source)
+        self._validator = SchemaValidator(source, self._source)
+        self._options = options
+        self.has_quotes = self._validator.has_quotes
 
     def check(self, reply: str) -> None:
         self._validator.check(reply)
 
-    def translate(self, engine: GrammarEngine) -> Translation:
-        builder = SchemaBuilder(
-            self._validator.take_document(), self._extra_properties, engine == "llguidance"
-        )
-        return Translation(_write(builder.build(), engine), tuple(dict.fromkeys(builder.unmasked)))
+    def translate(self, engine: GrammarEngine, as_text: bool = False) -> Translation:
+        passages = self._choose_passages(count_maskable(engine, as_text))
+        scalars = ScalarBuilder(engine == "llguidance", self._source, passages)
+        builder = SchemaBuilder(self._validator.take_document(), self._options, scalars)
+        grammar = _write(builder.build(), engine)
+        unmasked = tuple(dict.fromkeys(builder.unmasked))
+        return Translation(grammar, unmasked, has_quotes=self.has_quotes)
+
+    def find_quotes(self, reply: str) -> list[QuoteSpan]:
+        return self._validator.find_quotes(reply)
+
+    def _choose_passages(self, max_pieces: int) -> list[range] | None:
+        """A source that is too long is left to the final check, until a reply has failed that."""
+        if self._source and self._source.num_pieces <= max_pieces:
+            return [range(self._source.num_pieces)]
+        if self._source and self._options.failed_reply is not None:
+            return self._source.choose_passages(read_strings(self._options.failed_reply))
+        return None
 
     def list_keywords(self) -> Keywords:
         used, ignored = [], []
         for node in self._validator.take_document().list_reachable():
             for key, value in node.schema.items() if isinstance(node.schema, dict) else ():
-                if key == "format" and value not in KNOWN_FORMATS:
+                if key == "format" and value == QUOTE:
+                    used.append(Keyword(QUOTE, node.place))
+                elif key == "format" and value not in KNOWN_FORMATS:
                     ignored.append(Keyword(f"format {value}", node.place))
                 elif key in node.keywords:
                     used.append(Keyword("if" if key in ("then", "else") else key, node.place))
@@ -103,7 +130,7 @@ class _Regex(ParsedGuide):
             hint = f", whose {features} the masks cannot enforce" if features else ""
             raise CheckFailedError(f"the text does not match the `regex`{hint}")
 
-    def translate(self, engine: GrammarEngine) -> Translation:
+    def translate(self, engine: GrammarEngine, as_text: bool = False) -> Translation:
         root = self._regex.lookaheads and self._apply_lookaheads(engine)
         features = self._regex.unmasked[len(self._regex.lookaheads) if root else 0 :]
         unmasked = tuple(Keyword(feature, "regex") for feature in dict.fromkeys(features))
@@ -131,7 +158,7 @@ class _Choice(ParsedGuide):
         if reply not in self._options:
             raise CheckFailedError("the text is not an option of the `choice`")
 
-    def translate(self, engine: GrammarEngine) -> Translation:
+    def translate(self, engine: GrammarEngine, as_text: bool = False) -> Translation:
         return Translation(_write(token(one_of(self._options)), engine))
 
 
@@ -144,7 +171,7 @@ class _Ebnf(ParsedGuide):
         if (position := find_mismatch(self._root, reply)) is not None:
             raise CheckFailedError(f"the text leaves the `grammar` at position {position}")
 
-    def translate(self, engine: GrammarEngine) -> Translation:
+    def translate(self, engine: GrammarEngine, as_text: bool = False) -> Translation:
         if engine == "xgrammar":
             return Translation(write_ebnf(self._root))
         if self._inlined.is_regular:
@@ -169,5 +196,5 @@ class _Lark(ParsedGuide):
         if (position := find_lark_mismatch(self._source, reply)) is not None:
             raise CheckFailedError(f"the text leaves the `grammar` at byte {position}")
 
-    def translate(self, engine: GrammarEngine) -> Translation:
+    def translate(self, engine: GrammarEngine, as_text: bool = False) -> Translation:
         return Translation(self._source)

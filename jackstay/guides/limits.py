@@ -15,6 +15,7 @@ from contextvars import ContextVar
 from jackstay.errors import GuideError
 
 MAX_GUIDE_BYTES = 4 * 2**20
+MAX_QUOTE_SOURCE_CHARS = 2**20
 MAX_NESTING = 128
 """Levels of JSON in a schema, or of groups in a regex or a grammar."""
 MAX_FORCED_CHARS = 100_000

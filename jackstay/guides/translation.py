@@ -4,6 +4,11 @@ from typing import Literal, NamedTuple
 
 GrammarEngine = Literal["llguidance", "xgrammar"]
 
+REPEATED_KEYS = "repeated keys"
+"""Stands for a keyword where the masks let a listed key come twice."""
+QUOTE = "quote"
+"""The format of a span of the source text. It also stands for a keyword where masks lack it."""
+
 
 class Keyword(NamedTuple):
     """A keyword of a schema or a feature of a regex, and where it stands."""
@@ -18,3 +23,4 @@ class Translation(NamedTuple):
     """What the grammar leaves to the final check."""
     is_split: bool = False
     """Whether each character is a lexeme, which gives llguidance's parser far more to do."""
+    has_quotes: bool = False

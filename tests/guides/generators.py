@@ -65,6 +65,7 @@ def _make_schema(rng, depth, references):
         groups["object"] |= {
             "properties": lambda: {key: member() for key in keys()},
             "additionalProperties": part,
+            "unevaluatedProperties": part,
             "patternProperties": lambda: {rng.choice(PATTERNS[:6]): part()},
             "propertyNames": lambda: {"pattern": rng.choice(PATTERNS)},
             "dependentRequired": lambda: {rng.choice(KEYS): keys()},

@@ -21,7 +21,7 @@ from jackstay.guides.limits import MAX_GUIDE_BYTES
         (Guide.json_schema('\ufeff{"maximum": 5}'), ["-1e999"], ["1e999"]),
         (Guide.json_schema({"pattern": r"^\d\s$"}), ['"1 "'], ['"٣ "', '"1\u00a0"', '"1 \\n"']),
         (Guide.json_schema({"type": "integer"}), ["1e2"], ["1e-999", "1.0000000000000000001"]),
-        (Guide.json_schema(dict[str, int]), ['{"a": 1, "a": 2}'], ['{"a": "", "a": 1}']),
+        (Guide.json_schema(dict[str, int]), ['{"a": 1, "b": 2}'], ['{"a": 1, "a": 1}']),
         (Guide.json_schema({"pattern": r"\B"}), ['"aa"'], ['"aéa"']),
         (Guide.regex(r"\w+\s\d$"), ["a 1", "a\v1"], ["é 1", "a ٣", "a 1\n", "a 12"]),
         (Guide.regex(r"(?i)[a-c]\p{Greek}\u00e9"), ["Bλé", "bΛÉ"], ["dλé", "aaé"]),

@@ -37,6 +37,13 @@ def is_valid(schema, text):
     return jsonschema.Draft202012Validator(json.loads(source)).is_valid(json.loads(text))
 
 
+def repeats_a_key(text):
+    """No mask can stop a key that is not listed from coming twice."""
+    objects = []
+    json.loads(text, object_pairs_hook=objects.append)
+    return any(len(dict(members)) < len(members) for members in objects)
+
+
 def test_schemas_give_no_invalid_success(compiler, engine):
     num_replies = 0
     for seed in list_seeds(400, engine):
@@ -50,7 +57,7 @@ def test_schemas_give_no_invalid_success(compiler, engine):
         for reply in decode_both_ways(compiled, rng):
             num_replies += 1
             is_passed = compiled.guide.matches(reply)
-            assert is_passed or not compiled.is_exact, (seed, reply)
+            assert is_passed or not compiled.is_exact or repeats_a_key(reply), (seed, reply)
             assert not is_passed or is_valid(schema, reply), (seed, reply)
     assert num_replies > len(list_seeds(400, engine))
 
@@ -72,8 +79,8 @@ def test_masks_agree_with_the_schema_on_given_values(compiler, engine):
                 blocked += [(seed, text)] * valid
             else:
                 assert valid or not compiled.is_exact, (seed, text)
-    # Under minProperties and maxProperties, keys keep their order.
-    assert len(blocked) < num_valid / 200, blocked
+    assert num_valid
+    assert blocked == []
 
 
 def test_number_ranges_are_exact(compiler):
@@ -170,7 +177,9 @@ def test_damaged_guides_are_compiled_or_refused(compiler, kind, make, alphabet):
             continue
         num_compiled += 1
         reply = decode(compiled, rng, max_steps=12)
-        assert reply is None or guide.matches(reply) or not compiled.is_exact, (guide, reply)
+        if reply is not None and compiled.is_exact and not guide.matches(reply):
+            assert kind == "json_schema", (guide, reply)
+            assert repeats_a_key(reply), (guide, reply)
     assert num_compiled > 20
 
 

@@ -2,11 +2,12 @@
 
 import json
 import random
+from datetime import datetime, time
 from enum import Enum
 from typing import Annotated, Literal
 
 import pytest
-from pydantic import UUID4, BaseModel, Field
+from pydantic import UUID4, AwareDatetime, BaseModel, Field, NaiveDatetime
 
 from jackstay.errors import CheckFailedError, GuideError
 from jackstay.guides import Guide
@@ -162,6 +163,43 @@ EXACT = {
         ["bb", True, [1], {"a": None}],
         ["a", 1, [True], {}],
     ),
+    "nullable": (
+        record(a={**STRING, "nullable": True}, b={**STRING, "enum": ["x"], "x-nullable": True}),
+        [{"a": None, "b": None}, {"a": "", "b": "x"}],
+        [{"a": 1}, {"b": "y"}],
+    ),
+    "nullable beside references, and references into it": (
+        record(
+            a={"allOf": [record(n=INTEGER)], "nullable": True},
+            b={"$ref": "#/properties/a/allOf/0/properties/n", "nullable": True},
+            c={"$ref": "#/properties/a/allOf/0", "nullable": False},
+        )
+        | {"$schema": DRAFT_7},
+        [{"a": None, "b": None}, {"a": {"n": 1}, "b": 1, "c": {}}],
+        [{"a": 1}, {"b": ""}, {"c": None}],
+    ),
+    "unevaluatedProperties over allOf and oneOf": (
+        {
+            "unevaluatedProperties": False,
+            "allOf": [record(a=INTEGER)],
+            "oneOf": [
+                record("k", k={"const": 1}, x=INTEGER),
+                record("k", k={"const": 2}, y=STRING),
+            ],
+        },
+        [{"k": 1, "x": 1, "a": 1}, {"k": 2, "y": ""}],
+        [{"k": 1, "y": ""}, {"k": 2, "z": 1}],
+    ),
+    "unevaluatedProperties does not see its cousins": (
+        {"allOf": [record(a=INTEGER), {"unevaluatedProperties": STRING}]},
+        [{"b": ""}],
+        [{"a": 1}],
+    ),
+    "unevaluatedProperties inside another": (
+        {"allOf": [{"unevaluatedProperties": INTEGER}], "unevaluatedProperties": False},
+        [{"a": 1}],
+        [{"a": ""}],
+    ),
     "a keyword as a key": (record(type=INTEGER, pattern=STRING), [{"type": 1}], [{"pattern": 1}]),
     "dates": ({"format": "date", "$schema": DRAFT_4}, ["2024-02-29"], ["2023-02-29", "2024-04-31"]),
 }
@@ -200,13 +238,42 @@ def test_the_check_names_what_the_masks_leave_out(compiler, engine, schema, keyw
         compiled.guide.check(spell({"a": bad}))
 
 
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"anyOf": [record("a", a=INTEGER), record("b", b=STRING)]},
+        {"if": record(a=INTEGER, b=STRING)},
+        {"anyOf": [record(a=INTEGER), {"patternProperties": {"^b": STRING}}]},
+        {**record(a=INTEGER), "dependentSchemas": {"a": record(b=STRING)}},
+    ],
+)
+def test_every_branch_that_fits_evaluates_keys(compiler, engine, schema):
+    compiled = compiler.compile(
+        Guide.json_schema(schema | {"unevaluatedProperties": False}), engine
+    )
+    assert compiled.guide.matches('{"a": 1, "b": ""}')
+    assert compiled.allows('{"a": 1, "b": ""}')
+    assert not compiled.allows('{"a": 1, "c": ""}')
+    assert compiled.unmasked == (("unevaluatedProperties", "#"),)
+
+
+def test_a_dynamic_reference_may_lead_to_an_outer_anchor(compiler):
+    inner = {"$id": "urn:list", "items": {"$dynamicRef": "#item"}}
+    inner["$defs"] = {"item": {"$dynamicAnchor": "item", **STRING}}
+    schema = {"$id": "urn:outer", "$ref": "urn:list"}
+    schema["$defs"] = {"list": inner, "item": {"$dynamicAnchor": "item", **INTEGER}}
+    compiled = compiler.compile(Guide.json_schema(schema))
+    assert compiled.guide.matches("[1]")
+    assert compiled.allows("[1]")
+
+
 def test_each_place_of_a_loose_keyword_is_named(compiler):
     loose = {**INTEGER, "multipleOf": 99991}
     compiled = compiler.compile(Guide.json_schema(record(a=loose, b=loose)))
     assert [place for _, place in compiled.unmasked] == ["#/properties/a", "#/properties/b"]
 
 
-def test_by_default_keys_are_neither_invented_nor_reordered(compiler, engine):
+def test_by_default_no_key_is_invented_and_required_keys_keep_their_order(compiler, engine):
     schema = record("ab", a=INTEGER, b=INTEGER)
     plain = compiler.compile(Guide.json_schema(schema), engine)
     wide = compiler.compile(Guide.json_schema(schema, extra_properties=True), engine)
@@ -219,7 +286,8 @@ def test_by_default_keys_are_neither_invented_nor_reordered(compiler, engine):
 
 
 def test_keys_that_the_schema_speaks_of_are_allowed_by_default(compiler):
-    for schema in ({"type": "object"}, {**record(a=STRING), "additionalProperties": INTEGER}):
+    open_record = {**record(a=STRING), "additionalProperties": INTEGER}
+    for schema in ({"type": "object"}, record(), open_record):
         assert compiler.compile(Guide.json_schema(schema)).allows('{"z": 1}')
 
 
@@ -253,7 +321,24 @@ def test_every_reply_for_a_pydantic_model_loads(compiler, engine):
     assert len([Home.model_validate_json(reply) for reply in replies if reply]) > 5
 
 
-@pytest.mark.parametrize("name", sorted(KNOWN_FORMATS.keys() - {"regex"}))
+@pytest.mark.parametrize(
+    ("wanted", "good", "bad"),
+    [
+        (datetime, ["2024-05-01T09:30:00", "2024-05-01T09:30:00+02:00"], ["2024-05-32T09:30:00"]),
+        (NaiveDatetime, ["2024-05-01T09:30:00.5"], ["2024-05-01T09:30:00Z"]),
+        (AwareDatetime, ["2024-05-01T09:30:00Z"], ["2024-05-01T09:30:00"]),
+        (time, ["09:30:00", "09:30:00Z"], ["24:00:00"]),
+        ({**STRING, "format": "date-time"}, ["2024-05-01T09:30:00Z"], ["2024-05-01T09:30:00"]),
+    ],
+)
+def test_a_time_needs_a_zone_only_if_its_type_does(compiler, engine, wanted, good, bad):
+    compiled = compiler.compile(Guide.json_schema(wanted), engine)
+    for value in good + bad:
+        assert compiled.allows(spell(value)) == (value in good)
+        assert compiled.guide.matches(spell(value)) == (value in good)
+
+
+@pytest.mark.parametrize("name", sorted(KNOWN_FORMATS.keys() - {"regex", "quote"}))
 def test_the_masks_of_a_format_give_only_valid_values(compiler, name):
     compiled = compiler.compile(Guide.json_schema({**STRING, "format": name}))
     replies = list(filter(None, (decode(compiled, random.Random(seed)) for seed in range(40))))

@@ -46,6 +46,24 @@ def test_loose_masks_hold_the_text_and_try_again(scripted, stream):
     assert (server.metrics.retries, server.metrics.failed_checks) == (2, 2)
 
 
+def test_a_repeated_key_is_never_a_success(scripted):
+    server = scripted('{"a": 1, "a": 1}', '{"a": 1}')
+    assert server.ask(**guided("json")).text == '{"a": 1}'
+    with pytest.raises(CheckFailedError, match='repeats the key "a"'):
+        scripted('{"a": 1, "a": 1}').ask(stream=True, **guided("json"))
+
+
+def test_where_masks_let_a_listed_key_repeat_the_retry_keeps_the_listed_order(scripted, stream):
+    schema = {"properties": {f"k{index}": {"type": "integer"} for index in range(70)}}
+    server = scripted('{"k9": 1, "k2": 1, "k9": 1}', '{"k2": 1, "k9": 1}')
+    reply = server.ask(stream=stream, **guided("json_schema", schema))
+    assert (reply.text, reply.last.num_attempts) == ('{"k2": 1, "k9": 1}', 2)
+    first, second = server.jobs
+    assert first.guide.allows('{"k9": 1, "k2": 1}')
+    assert second.guide.is_exact
+    assert second.sampling == first.sampling
+
+
 def test_exact_masks_stream_as_tokens_come(scripted):
     assert len(scripted("7777", pause_s=0.011).ask(stream=True, **YEAR).responses) > 2
 

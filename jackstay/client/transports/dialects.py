@@ -77,6 +77,8 @@ class Dialect:
             body["stream_options"] = {"include_usage": True}
         if guide is None:
             return body
+        if "quote_source" not in names and guide.parsed.has_quotes:
+            raise GuideError(f"{self.name} cannot keep a quote to its source")
         if (spelling := self.spell_guide(guide)) is None:
             raise GuideError(f"{self.name} takes no guide of type {guide.kind}")
         return body | spelling
@@ -157,7 +159,8 @@ _COMMON_EXTRAS = _same("repetition_penalty min_tokens")
 _VLLM_EXTRAS = _COMMON_EXTRAS | _same("bad_words cache_salt")
 _OUR_EXTRAS = _VLLM_EXTRAS | {name: name for name in SamplingParams.__annotations__}
 _OUR_EXTRAS |= _same(
-    "extra_properties grammar_engine describe_guide thinking_end thinking_budget timeout_s"
+    "extra_properties grammar_engine describe_guide quote_source thinking_end thinking_budget "
+    "timeout_s"
 )
 
 BY_OWNER = {

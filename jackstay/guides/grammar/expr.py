@@ -107,6 +107,33 @@ class Intersection(Expr):
     excludes: tuple[Expr, ...] = ()
 
 
+@dataclass(eq=False)
+class Interleaving(Expr):
+    """One part or more, none twice, with `separator` between them. Only Lark can spell it.
+
+    All of `ordered` come in their order. Anywhere among them come all of `required` and any of
+    `optional`.
+    """
+
+    ordered: tuple[Expr, ...]
+    required: tuple[Expr, ...]
+    optional: tuple[Expr, ...]
+    separator: Expr
+    is_regular = False
+
+
+@dataclass(eq=False)
+class Substring(Expr):
+    """Between two `mark`s, a run of the chunks of one passage that matches all `filters`.
+
+    Only Lark can spell it. It is a lexeme of its own, never part of a `Token`.
+    """
+
+    passages: tuple[tuple[str, ...], ...]
+    filters: tuple[Expr, ...]
+    mark: Expr
+
+
 class Rule(Expr):
     """The one expression that changes: its body is set later, and may hold the rule itself."""
 
@@ -224,6 +251,20 @@ def intersection(includes: Iterable[Expr], excludes: Iterable[Expr]) -> Expr:
     return NOTHING if NOTHING in wanted else _make(Intersection, wanted, unwanted)
 
 
+def interleaving(
+    ordered: Iterable[Expr], required: Iterable[Expr], optional: Iterable[Expr], separator: Expr
+) -> Expr:
+    parts = tuple(ordered), tuple(required), tuple(e for e in optional if e is not NOTHING)
+    if NOTHING in parts[0] or NOTHING in parts[1] or not any(parts):
+        return NOTHING
+    return _make(Interleaving, *parts, separator)
+
+
+def substring(passages: Iterable[tuple[str, ...]], filters: Iterable[Expr], mark: Expr) -> Expr:
+    kept = tuple(filter(None, passages))
+    return _make(Substring, kept, tuple(filters), mark) if kept else NOTHING
+
+
 def rewrite(expr: Expr, change: Callable[[Expr], Expr]) -> Expr:
     """The same expression with each direct part changed. A rule has no direct parts."""
     match expr:
@@ -237,6 +278,9 @@ def rewrite(expr: Expr, change: Callable[[Expr], Expr]) -> Expr:
             return token(change(item))
         case Intersection(includes, excludes):
             return intersection(map(change, includes), map(change, excludes))
+        case Interleaving(ordered, required, optional, separator):
+            parts = map(change, ordered), map(change, required), map(change, optional)
+            return interleaving(*parts, separator)
     return expr
 
 

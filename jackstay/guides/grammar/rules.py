@@ -3,7 +3,16 @@
 from collections import defaultdict
 from functools import cache
 
-from jackstay.guides.grammar.expr import NOTHING, Alt, Expr, Repeat, Rule, Seq, rewrite
+from jackstay.guides.grammar.expr import (
+    NOTHING,
+    Alt,
+    Expr,
+    Interleaving,
+    Repeat,
+    Rule,
+    Seq,
+    rewrite,
+)
 from jackstay.guides.limits import tick
 
 
@@ -46,6 +55,10 @@ def _find_live(rules: list[Rule]) -> set[Expr]:
             return expr is not NOTHING
         if isinstance(expr, Repeat):
             return can_finish(expr.item, asker)
+        if isinstance(expr, Interleaving):
+            if needed := (*expr.ordered, *expr.required):
+                return all(can_finish(item, asker) for item in needed)
+            return any(can_finish(item, asker) for item in expr.optional)
         assert isinstance(expr, Alt)
         return any(can_finish(item, asker) for item in expr.items)
 

@@ -1,8 +1,10 @@
 """Writes an expression as Lark for llguidance or as EBNF for xgrammar."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import cache, lru_cache
+from importlib.metadata import version
 from json.encoder import encode_basestring
 
 from jackstay.errors import GuideError
@@ -10,11 +12,13 @@ from jackstay.guides.grammar.expr import (
     Alt,
     Chars,
     Expr,
+    Interleaving,
     Intersection,
     Ranges,
     Repeat,
     Rule,
     Seq,
+    Substring,
     Text,
     Token,
     chars,
@@ -40,6 +44,17 @@ def write_lark(root: Expr, split_texts: bool = False) -> str:
 
 def write_ebnf(root: Expr) -> str:
     return _EbnfWriter().write_grammar(root)
+
+
+@cache
+def has_parametric_rules() -> bool:
+    """Whether the installed llguidance reads an `Interleaving`. TensorRT-LLM pins one too old."""
+    return not version("llguidance").startswith("0.")
+
+
+def fits_in_parameter(num_ordered: int, num_unordered: int) -> bool:
+    """A rule's parameter has 64 bits: one for each unordered part, and a count of the others."""
+    return num_unordered + max(num_ordered.bit_length(), 1) <= 64
 
 
 class _Writer(dict[Expr, str], ABC):
@@ -125,6 +140,39 @@ class _LarkWriter(_Writer):
         self._split_texts = split_texts
         self._terminals: dict[Expr, str] = {}
 
+    def spell(self, expr: Expr) -> str:
+        if isinstance(expr, Interleaving):
+            return self._spell_interleaving(expr)
+        return super().spell(expr)
+
+    def _spell_interleaving(self, expr: Interleaving) -> str:
+        """Two parametric rules that call each other: `part` reads a part, `rest` what follows."""
+        unordered = [self[item] for item in (*expr.required, *expr.optional)]
+        ordered, separator = [self[item] for item in expr.ordered], self[expr.separator]
+        part, rest = f"part{len(self._lines)}", f"rest{len(self._lines)}"
+        count = f"[{len(unordered)}:64]"
+
+        def have_seen(num_unordered: int) -> str:
+            is_counted = f"eq({count}, {len(ordered)})"
+            return (
+                f"and({is_counted}, is_ones([0:{num_unordered}]))" if num_unordered else is_counted
+            )
+
+        options = [
+            *(
+                f"{item} {rest}::set_bit({i}) %if bit_clear({i})"
+                for i, item in enumerate(unordered)
+            ),
+            *(
+                f"{item} {rest}::incr({count}) %if eq({count}, {i})"
+                for i, item in enumerate(ordered)
+            ),
+        ]
+        end = f'"" %if {have_seen(len(expr.required))}'
+        more = f"{separator} {part}::_ %if not({have_seen(len(unordered))})"
+        self._lines += [f"{part}::_: {' | '.join(options)}", f"{rest}::_: {end} | {more}"]
+        return f"{part}::0"
+
     def spell_text(self, literal: str) -> str:
         return " ".join(map(_quote, literal)) if self._split_texts else _quote(literal)
 
@@ -136,6 +184,9 @@ class _LarkWriter(_Writer):
         return self._terminals[expr]
 
     def _define_terminal(self, expr: Expr) -> str:
+        # First, as the caches below must not keep a request's private text.
+        if isinstance(expr, Substring):
+            return self._define_substring(expr)
         if literals := _spell_literals(expr):
             return literals
         if regex := _spell_regex(expr):
@@ -156,6 +207,15 @@ class _LarkWriter(_Writer):
                 return write(item) + _spell_counts(low, high)
         assert isinstance(expr, Intersection), "a token holds no rules"
         return " & ".join([*map(write, expr.includes), *(f"~{write(i)}" for i in expr.excludes)])
+
+    def _define_substring(self, expr: Substring) -> str:
+        options = [
+            self.name("T", f"%regex {json.dumps({'substring_chunks': each}, ensure_ascii=False)}")
+            for each in expr.passages
+        ]
+        parts = [self.name("T", " | ".join(options)), *map(self.spell_terminal, expr.filters)]
+        mark = self.spell_terminal(expr.mark)
+        return f"{mark} {self.name('T', ' & '.join(parts))} {mark}"
 
 
 def _spell_literals(expr: Expr) -> str | None:

@@ -9,17 +9,12 @@ from typing import Any
 from jackstay.errors import GuideError
 from jackstay.guides.grammar.expr import NOTHING, Expr, Rule, alt, repeat, seq, text
 from jackstay.guides.grammar.rules import prune
-from jackstay.guides.schema.containers import (
-    COMMA,
-    Member,
-    join_counted_members,
-    join_distinct,
-    join_in_any_order,
-    join_items,
-    join_members,
-)
+from jackstay.guides.grammar.writers import has_parametric_rules
+from jackstay.guides.schema.arrays import COMMA, join_distinct, join_items
 from jackstay.guides.schema.document import Document, Node
 from jackstay.guides.schema.normalizer import Normalizer
+from jackstay.guides.schema.objects import Member, ObjectBuilder
+from jackstay.guides.schema.options import SchemaOptions
 from jackstay.guides.schema.scalars import ScalarBuilder, spell
 from jackstay.guides.schema.shape import ALL_TYPES, Nodes, Scalar, Shape
 from jackstay.guides.schema.strings import Language, read_language
@@ -32,13 +27,15 @@ _LEAF_KEYWORDS = frozenset(("type", "format", "minLength", "maxLength", "minimum
 
 
 class SchemaBuilder:
-    def __init__(self, document: Document, extra_properties: bool, has_lexer: bool) -> None:
+    def __init__(self, document: Document, options: SchemaOptions, scalars: ScalarBuilder) -> None:
         self._document = document
-        self._extra_properties = extra_properties
-        self._normalizer = Normalizer(document, invents_keys=extra_properties)
-        self._scalars = ScalarBuilder(has_lexer)
+        self._extra_properties = options.extra_properties
+        self._normalizer = Normalizer(document, invents_keys=options.extra_properties)
+        self._scalars = scalars
         self._rules = self._scalars.rules
         self.unmasked = self._scalars.unmasked
+        has_parameters = scalars.has_lexer and has_parametric_rules()
+        self._objects = ObjectBuilder(options, has_parameters, self._rules, self.unmasked)
         self._values: dict[Nodes, Expr] = {}
         self._unbuilt: list[tuple[Rule, Shape, str]] = []
 
@@ -138,25 +135,11 @@ class SchemaBuilder:
 
         least, most = shape.min_members, shape.max_members
         if extra is not NOTHING and least > len(required) + 1:
-            # A key that comes twice counts once.
+            # The masks would count a key that comes twice as two.
             self.unmasked.append(Keyword("minProperties", place))
         if most is not None and least > most:
             return NOTHING
-        may_overflow = most is not None and (extra is not NOTHING or most < len(members))
-        rules = None
-        if (
-            self._extra_properties
-            and members
-            and not may_overflow
-            and least <= max(len(required), 1)
-        ):
-            rules = join_in_any_order(members, extra, least)
-        elif may_overflow or least > len(required):
-            rules = join_counted_members(members, extra, least, most)
-            keyword = "maxProperties" if most else "minProperties"
-            self.unmasked += [] if rules else [Keyword(keyword, place)]
-        self._rules += rules or ()
-        inside = rules[0] if rules else join_members(members, extra, self._rules)
+        inside = self._objects.join(members, extra, least, most, place)
         return seq(text("{"), inside, text("}"))
 
     def _list_key_languages(self, shape: Shape) -> list[Language]:
@@ -184,7 +167,7 @@ class SchemaBuilder:
             for rule in rules:
                 own = [node for regex, (_, node) in rule.patterns.items() if regex in matched]
                 nodes += own or ([rule.others] if rule.others else [])
-            if (value := self._build_value(tuple(nodes) or shape.unevaluated)) is NOTHING:
+            if (value := self._build_value(tuple(nodes))) is NOTHING:
                 continue
             unmatched = [r.anywhere for r in patterns if r not in matched and not r.unmasked]
             for language in languages:
@@ -199,7 +182,7 @@ class SchemaBuilder:
         written = [rule for rule in shape.member_rules if not rule.node.is_made]
         return (
             not self._extra_properties
-            and any("properties" in rule.node.keywords for rule in written)
+            and any(rule.properties for rule in written)
             and not any(rule.others for rule in written)
             and not shape.unevaluated
             and shape.min_members <= len(keys)
@@ -229,6 +212,7 @@ class SchemaBuilder:
 @lru_cache(maxsize=512)
 def _build_leaf(*keywords: tuple[str, Any]) -> Expr | None:
     """Most parts of real schemas are the same few scalars. None if it is more than a lexeme."""
-    builder = SchemaBuilder(document := Document(dict(keywords), 2020), False, has_lexer=True)
+    document = Document(dict(keywords), 2020)
+    builder = SchemaBuilder(document, SchemaOptions(), ScalarBuilder(has_lexer=True))
     leaf = builder._build_shapes((document.root,))
     return leaf if leaf.is_regular and not builder.unmasked else None

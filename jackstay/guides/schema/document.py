@@ -90,6 +90,10 @@ def find_draft(schema: Any) -> int | None:
     return next((DRAFTS[name] for name in DRAFTS if name in str(uri)), None) if uri else None
 
 
+def escape_pointer_step(key: str | int) -> str:
+    return str(key).replace("~", "~0").replace("/", "~1")
+
+
 class Node:
     """A schema or a part of one. One that was made by a rewrite may hold other nodes."""
 
@@ -134,7 +138,7 @@ class Node:
             for step in path:
                 schema = schema[step]
                 if not self.is_made:
-                    place += "/" + str(step).replace("~", "~0").replace("/", "~1")
+                    place += "/" + escape_pointer_step(step)
             if not isinstance(node := schema, Node):
                 node = Node(schema, place, self.draft, self.base, self.is_made)
             self._children[path] = node
@@ -185,6 +189,10 @@ class Document:
         """The nodes that have a URI or an anchor."""
         return _index(self.root)
 
+    @lazy
+    def has_unevaluated(self) -> bool:
+        return any("unevaluatedProperties" in node.keywords for node in self.list_reachable())
+
     def resolve(self, node: Node, keyword: str = "$ref") -> Node:
         """The target of a reference, which must lie in this document."""
         reference = node.keywords[keyword]
@@ -197,6 +205,13 @@ class Document:
                     "schema (files and URLs are never opened)"
                 ) from None
         return self._targets[key]
+
+    def is_overridable(self, reference: str) -> bool:
+        """Whether a `$dynamicRef` may lead to another part than `resolve` finds."""
+        anchor = reference.partition("#")[2]
+        return (
+            len({n for n in self._named.values() if n.schema.get("$dynamicAnchor") == anchor}) > 1
+        )
 
     def _find(self, uri: str, fragment: str) -> Node:
         if uri.startswith(_METASCHEMA_HOSTS) and (uri, "") not in self._named:

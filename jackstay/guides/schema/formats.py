@@ -7,13 +7,15 @@ import jsonschema_rs
 
 from jackstay.guides.grammar.expr import Expr
 from jackstay.guides.grammar.regex_reader import read_regex
+from jackstay.guides.translation import QUOTE
 
 _LEAP_YEAR = r"(\d\d(0[48]|[2468][048]|[13579][26])|(0[48]|[2468][048]|[13579][26])00)"
 _YEAR = r"([1-9]\d{3}|0[1-9]\d\d|00[1-9]\d|000[1-9])"
 _DAY = r"((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
 _DATE = rf"({_YEAR}-{_DAY}|{_LEAP_YEAR}-02-29)"
 _CLOCK = r"([01]\d|2[0-3]):[0-5]\d"
-_TIME = rf"{_CLOCK}:[0-5]\d(\.\d{{1,12}})?([Zz]|[+-]{_CLOCK})"
+_LOCAL_TIME = rf"{_CLOCK}:[0-5]\d(\.\d{{1,12}})?"
+_TIME = rf"{_LOCAL_TIME}([Zz]|[+-]{_CLOCK})"
 _DURATION_TIME = r"T(\d+H(\d+M(\d+S)?)?|\d+M(\d+S)?|\d+S)"
 _DURATION = rf"P((\d+D|\d+M(\d+D)?|\d+Y(\d+M(\d+D)?)?)({_DURATION_TIME})?|{_DURATION_TIME}|\d+W)"
 
@@ -81,11 +83,12 @@ _MASKS = {
     "relative-json-pointer": rf"(0|[1-9]\d*)(#|{_POINTER})",
 }
 
-_VERSIONED_UUIDS = {
+# JSON Schema does not name these, so the mask is also the test. The uuids are Pydantic's, and the
+# times without a zone are from OpenAPI's registry of formats.
+_OWN_MASKS = {"time-local": _LOCAL_TIME, "date-time-local": f"{_DATE}[Tt]{_LOCAL_TIME}"} | {
     f"uuid{n}": f"{_HEX}{{8}}-{_HEX}{{4}}-{n}{_HEX}{{3}}-[89abAB]{_HEX}{{3}}-{_HEX}{{12}}"
     for n in (1, 3, 4, 5, 6, 7, 8)
 }
-"""Pydantic's own formats."""
 
 KNOWN_FORMATS: dict[str, Callable[[str], bool]] = {
     name: jsonschema_rs.Draft202012Validator({"format": name}, validate_formats=True).is_valid
@@ -94,11 +97,13 @@ KNOWN_FORMATS: dict[str, Callable[[str], bool]] = {
 """Asserted in every draft, also those from before the format was named."""
 KNOWN_FORMATS |= {
     name: jsonschema_rs.Draft202012Validator({"pattern": f"^{mask}$"}).is_valid
-    for name, mask in _VERSIONED_UUIDS.items()
+    for name, mask in _OWN_MASKS.items()
 }
+KNOWN_FORMATS[QUOTE] = bool
+"""Without its source, all that is known of a quote is that it is not empty."""
 
 
 @cache
 def find_format_mask(name: str) -> Expr | None:
-    mask = _MASKS.get(name) or _VERSIONED_UUIDS.get(name)
+    mask = _MASKS.get(name) or _OWN_MASKS.get(name)
     return read_regex(mask).whole if mask else None

@@ -151,9 +151,6 @@ def _constrain_further(shape: Shape, node: Node, keyword: str, document: Documen
         case "propertyNames":
             shape.key_schemas += (node.child(keyword),)
         case "unevaluatedProperties":
-            # Every schema of the shape counts as having evaluated its keys, which is too kind
-            # when one of them stands beside this one rather than inside it.
-            shape.unevaluated += (node.child(keyword),)
-            shape.leave_out(origin, OBJECT)
+            shape.unevaluated += (node,)
         case "unmasked":
             shape.leave_out(Keyword(value, node.place))

@@ -12,6 +12,7 @@ from jackstay.guides.schema.keywords import (
 )
 from jackstay.guides.schema.negation import negate
 from jackstay.guides.schema.shape import NUMBERS, Condition, Nodes, Scalar, Shape
+from jackstay.guides.schema.unevaluated import limit_unevaluated
 from jackstay.guides.translation import Keyword
 
 _MAX_PRODUCT = 256
@@ -56,7 +57,11 @@ class Normalizer:
             shapes = [Shape()]
             for node in nodes:
                 shapes = self._apply(shapes, node, ())
-            self._shapes[nodes] = [done for shape in shapes for done in self._settle(shape)]
+            shapes = [done for shape in shapes for done in self._settle(shape)]
+            for shape in shapes:
+                for owner in shape.unevaluated:
+                    limit_unevaluated(shape, owner, self._document)
+            self._shapes[nodes] = shapes
             self._num_open -= 1
         return self._shapes[nodes]
 
@@ -68,7 +73,9 @@ class Normalizer:
             tick()
             if keyword in REFERENCES:
                 target = self._document.resolve(node, keyword)
-                shapes = self._apply(shapes, target, (*trail, node))
+                is_dynamic = keyword == "$dynamicRef"
+                if not (is_dynamic and self._document.is_overridable(node.keywords[keyword])):
+                    shapes = self._apply(shapes, target, (*trail, node))
                 for shape in shapes if keyword != "$ref" else ():
                     shape.leave_out(Keyword(keyword, node.place))
             elif keyword == "allOf":
@@ -106,6 +113,8 @@ class Normalizer:
         for index, branch in enumerate(branches):
             for shape in self._apply([shape.copy() for shape in shapes], branch, trail):
                 shape.conditions += (*rivals[:index], *rivals[index + 1 :])
+                if keyword == "oneOf" and self._document.has_unevaluated:
+                    shape.failed_branches |= {*branches[:index], *branches[index + 1 :]}
                 results.append(shape)
         return results
 

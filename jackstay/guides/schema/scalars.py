@@ -22,11 +22,18 @@ from jackstay.guides.grammar.expr import (
 )
 from jackstay.guides.schema.formats import KNOWN_FORMATS
 from jackstay.guides.schema.numbers import NOT_WHOLE, bound_digits, spell_multiples, spell_range
+from jackstay.guides.schema.quotes import QuoteSource, build_chain, build_lexeme
 from jackstay.guides.schema.shape import NUMBERS, Bound, Scalar, Shape
-from jackstay.guides.schema.strings import FREE_CHAR, Language, escape, needs_escapes, read_language
-from jackstay.guides.translation import Keyword
+from jackstay.guides.schema.strings import (
+    FREE_CHAR,
+    QUOTATION_MARK,
+    Language,
+    escape,
+    needs_escapes,
+    read_language,
+)
+from jackstay.guides.translation import QUOTE, Keyword
 
-_QUOTE = text('"')
 _WORDS = [Scalar.of(value) for value in (None, True, False)]
 
 _MAX_INTERSECTED_CHARS = 4096
@@ -43,11 +50,15 @@ _MAX_STATES_PER_GUIDE = 700
 class ScalarBuilder:
     has_lexer: bool
     """Whether the engine has a lexer, which counts and intersects. If not, strings are rules."""
+    source: QuoteSource | None = None
+    passages: list[range] | None = None
+    """The runs of the source's pieces that a quote may come from. None leaves it to the check."""
     rules: list[Rule] = field(default_factory=list)
     unmasked: list[Keyword] = field(default_factory=list)
     _numbers: dict[Hashable, tuple[Expr, bool]] = field(default_factory=dict)
     _strings: dict[tuple[Language, str], Expr] = field(default_factory=dict)
     _string_states: dict[bool, dict[State, Rule]] = field(default_factory=dict)
+    _quote: Rule | None = None
 
     def build(self, shape: Shape, place: str) -> Expr:
         if shape.types <= {"array", "object"}:
@@ -66,7 +77,10 @@ class ScalarBuilder:
             options.append(number)
             if not are_divisors_masked:
                 self.unmasked += [Keyword("multipleOf", place) for _, place in shape.divisors]
-        if "string" in shape.types:
+        is_quote = any(name == QUOTE for name, _ in shape.formats)
+        if "string" in shape.types and is_quote and self.passages is not None:
+            options.append(self._build_quote(shape, place))
+        elif "string" in shape.types:
             language, unmasked = read_language(shape)
             self.unmasked += unmasked
             options.append(self.build_string(language, Keyword("pattern", place)))
@@ -82,6 +96,7 @@ class ScalarBuilder:
                 self.unmasked.append(Keyword("pattern", place))
             if must_match or not regex.unmasked:
                 patterns.append((Automaton([regex.anywhere]), must_match))
+        formats = KNOWN_FORMATS | ({QUOTE: self.source.has} if self.source else {})
 
         def fits(scalar: Scalar) -> bool:
             if scalar.type in NUMBERS:
@@ -89,11 +104,29 @@ class ScalarBuilder:
             return scalar.type != "string" or (
                 len(scalar.value) >= shape.min_length
                 and (shape.max_length is None or len(scalar.value) <= shape.max_length)
-                and all(KNOWN_FORMATS[name](scalar.value) for name, _ in shape.formats)
+                and all(formats[name](scalar.value) for name, _ in shape.formats)
                 and all(pattern.matches(scalar.value) == wanted for pattern, wanted in patterns)
             )
 
         return list(filter(fits, shape.list_values()))
+
+    def _build_quote(self, shape: Shape, place: str) -> Expr:
+        """To fit a pattern too, a lexer would search the whole source for each token."""
+        assert self.source and self.passages is not None
+        self.unmasked += [Keyword("pattern", rule.place) for rule in shape.patterns]
+        self.unmasked += [Keyword("format", at) for name, at in shape.formats if name != QUOTE]
+        if any(value.type == "string" for value in shape.excluded):
+            self.unmasked.append(Keyword("not", place))
+        if self.has_lexer:
+            return build_lexeme(self.source, self.passages, shape.min_length, shape.max_length)
+        if shape.min_length > 1:
+            self.unmasked.append(Keyword("minLength", place))
+        if shape.max_length is not None:
+            self.unmasked.append(Keyword("maxLength", place))
+        if self._quote is None:
+            self.rules += (rules := build_chain(self.source, self.passages))
+            self._quote = rules[0]
+        return self._quote
 
     def _build_number(self, shape: Shape) -> tuple[Expr, bool]:
         """Also whether it holds only multiples of the divisors."""
@@ -135,9 +168,9 @@ class ScalarBuilder:
                 self.unmasked.append(Keyword("maxLength", origin.place))
                 string = self.build_string(replace(language, max_length=None), origin, suffix)
             elif self.has_lexer:
-                string = token(seq(_QUOTE, _spell_content(language), text(f'"{suffix}')))
+                string = token(seq(QUOTATION_MARK, _spell_content(language), text(f'"{suffix}')))
             else:
-                string = seq(_QUOTE, self._write_out(language, origin), text(suffix))
+                string = seq(QUOTATION_MARK, self._write_out(language, origin), text(suffix))
             self._strings[language, suffix] = string
         return string
 
@@ -149,7 +182,7 @@ class ScalarBuilder:
         """
         includes = language.list_includes()
         if len(includes) == 1 and not language.excludes and not needs_escapes(includes[0]):
-            return seq(escape(includes[0]), _QUOTE)
+            return seq(escape(includes[0]), QUOTATION_MARK)
         is_long = max(language.min_length, language.max_length or 0) > _MAX_COUNTED_CHARS
         if not is_long and (rule := self._build_states(language)):
             return rule
@@ -177,7 +210,9 @@ class ScalarBuilder:
             # The loosest strings take a state or two, and there is always room for those.
             limit = max(min(room, _MAX_STATES_PER_STRING), 2)
             start, accepts = automaton.start, automaton.accepts
-            self.rules += build_rules(start, find_moves, accepts, limit, known, _QUOTE) or ()
+            self.rules += (
+                build_rules(start, find_moves, accepts, limit, known, QUOTATION_MARK) or ()
+            )
         return known.get(automaton.start)
 
 

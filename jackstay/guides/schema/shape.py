@@ -99,6 +99,9 @@ class Shape:
     min_members = 0
     max_members: int | None = None
     unevaluated: Nodes = ()
+    """The schemas that have `unevaluatedProperties`."""
+    failed_branches: frozenset[Node] = frozenset()
+    """The branches of a `oneOf` other than the one that this shape came from."""
 
     conditions: tuple[Condition, ...] = ()
     met: frozenset[Condition] = frozenset()
@@ -130,11 +133,6 @@ class Shape:
                 found += rule.find_schemas(key) or ([rule.others] if rule.others else [])
             elif rule.others:
                 found.append(rule.others)
-        if self.unevaluated and not any(
-            not rule.node.is_made and (rule.others or rule.find_schemas(key))
-            for rule in self.member_rules
-        ):
-            found += self.unevaluated
         return tuple(found)
 
     def find_item_schemas(self, index: int) -> Nodes:

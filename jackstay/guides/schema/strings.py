@@ -29,7 +29,9 @@ from jackstay.guides.grammar.regex_reader import read_regex
 from jackstay.guides.limits import tick
 from jackstay.guides.schema.formats import find_format_mask
 from jackstay.guides.schema.shape import Shape
-from jackstay.guides.translation import Keyword
+from jackstay.guides.translation import QUOTE, Keyword
+
+QUOTATION_MARK = text('"')
 
 _MAX_SAMPLE_CHARS = 256
 _MUST_ESCAPE = ((0, 0x1F), (ord('"'), ord('"')), (ord("\\"), ord("\\")))
@@ -112,7 +114,7 @@ def read_language(shape: Shape) -> tuple[Language, list[Keyword]]:
         if mask := find_format_mask(name):
             includes.append(mask)
         else:
-            unmasked.append(Keyword("format", place))
+            unmasked.append(Keyword(QUOTE if name == QUOTE else "format", place))
     if shape.values is not None:
         includes.append(alt(*(text(v) for kind, v in shape.list_values() if kind == "string")))
     return Language(tuple(includes), tuple(excludes), shape.min_length, shape.max_length), unmasked

@@ -2,25 +2,31 @@
 
 import itertools
 import json
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
 from decimal import Decimal
 from typing import Any, NamedTuple
 
 import jsonschema_rs
 
 from jackstay.errors import CheckFailedError, GuideError
-from jackstay.guides.limits import OutOfTimeError, check_time, compute_time_left_s
+from jackstay.guides.limits import OutOfTimeError, check_time, compute_time_left_s, tick
 from jackstay.guides.patterns import Pattern
 from jackstay.guides.schema.document import (
     REFERENCES,
     Document,
     Node,
+    escape_pointer_step,
     find_draft,
     load_json,
     refuse_constant,
 )
 from jackstay.guides.schema.formats import KNOWN_FORMATS
+from jackstay.guides.schema.nullable import spell_out_nullable
+from jackstay.guides.schema.quotes import QuoteSource
 from jackstay.guides.schema.versions import list_candidate_drafts, loses_keywords
+from jackstay.guides.translation import QUOTE
+from jackstay.types import QuoteSpan
 
 _VALIDATORS: dict[int, Any] = {
     2020: jsonschema_rs.Draft202012Validator,
@@ -76,10 +82,13 @@ class _PatternKeyword(NamedTuple):
 class SchemaValidator:
     """A schema that is malformed in its draft is read in an older one, if that loses nothing."""
 
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, quote_source: QuoteSource | None) -> None:
+        self._quote_source = quote_source
         schema = load_json(source, "the schema")
         if not isinstance(schema, dict | bool):
             raise GuideError("a schema must be a JSON object")
+        if isinstance(schema, dict) and "nullable" in source:
+            spell_out_nullable(schema)
         errors = []
         meant = find_draft(schema) or 2020
         for draft in list_candidate_drafts(schema):
@@ -130,6 +139,9 @@ class SchemaValidator:
                 read_pattern(source, f"{node.place}/pattern")
             if isinstance(sources := keywords.get("patternProperties"), dict):
                 key_patterns |= {s for s in sources if read_pattern(s, node.place).unmasked}
+        self.has_quotes = QUOTE in formats
+        if self.has_quotes and self._quote_source:
+            formats[QUOTE] = self._quote_source.has
         self._key_probes = [
             _VALIDATORS[2020]({"pattern": source}, pattern_options=_PATTERN_OPTIONS)
             for source in key_patterns
@@ -144,18 +156,30 @@ class SchemaValidator:
         )
 
     def check(self, text: str) -> None:
-        has_repeats = False
+        self._validate(_parse_reply(text, self._make_object))
 
-        def keep_last(members: _Members) -> dict[str, Any]:
-            nonlocal has_repeats
-            self._probe_keys(value := dict(members))
-            has_repeats |= len(value) < len(members)
-            return value
+    def find_quotes(self, text: str) -> list[QuoteSpan]:
+        """For a text that has passed the check."""
+        if not self.has_quotes or not self._quote_source:
+            return []
+        value = _parse_reply(text, dict)
+        pointers = {
+            note["instanceLocation"]
+            for note in self._validator.evaluate(value).annotations()
+            if note["annotations"] == QUOTE and note["schemaLocation"].endswith("/format")
+        }
+        return [
+            QuoteSpan(pointer=pointer, start=start, end=start + len(string))
+            for pointer, string in _list_strings(value)
+            if pointer in pointers and (start := self._quote_source.find(string)) is not None
+        ]
 
-        self._validate(_parse_reply(text, keep_last))
-        if has_repeats:
-            # Of a key that comes twice, some parsers keep the first value.
-            self._validate(_parse_reply(text, lambda members: dict(reversed(members))))
+    def _make_object(self, members: _Members) -> dict[str, Any]:
+        if len(value := dict(members)) < len(members):
+            [(key, _)] = Counter(key for key, _ in members).most_common(1)
+            raise CheckFailedError(f"the text repeats the key {json.dumps(key[:100])}")
+        self._probe_keys(value)
+        return value
 
     def _validate(self, value: Any) -> None:
         try:
@@ -194,6 +218,21 @@ def _parse_reply(text: str, make_object: Callable[[_Members], Any]) -> Any:
         )
     except (ValueError, ArithmeticError, RecursionError) as error:
         raise CheckFailedError(f"the text is not valid JSON: {error}") from None
+
+
+def read_strings(text: str) -> list[str]:
+    """The string values of a reply."""
+    return [string for _, string in _list_strings(_parse_reply(text, dict))]
+
+
+def _list_strings(value: Any, pointer: str = "") -> Iterator[tuple[str, str]]:
+    """Each string in a JSON value, after its pointer."""
+    tick()
+    if isinstance(value, str):
+        yield pointer, value
+    elif isinstance(value, dict | list):
+        for key, part in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _list_strings(part, f"{pointer}/{escape_pointer_step(key)}")
 
 
 def _point(path: list[str | int]) -> str:

@@ -85,8 +85,7 @@ def main() -> None:
     try:
         checkpoint = fetch_checkpoint(args.model_dir, False, None, args.trust_remote_code)
         require_engine_builder(checkpoint)
-        fetch_weights(checkpoint)
-        convert_checkpoint(checkpoint, args.output_dir, conversion)
+        convert_checkpoint(fetch_weights(checkpoint), args.output_dir, conversion)
     except (JackstayError, OSError) as error:
         sys.exit(f"error: {error}")
     print(args.output_dir)

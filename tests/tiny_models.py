@@ -85,6 +85,29 @@ def make_tiny_qwen(folder, model_type="qwen2", **config):
     return folder
 
 
+def make_adapter(base_dir, folder, new_tokens=(), **config):
+    """A LoRA adapter with random weights, large enough to change the replies."""
+    import torch
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    torch.manual_seed(1)
+    model = AutoModelForCausalLM.from_pretrained(base_dir, dtype=torch.float32)
+    if new_tokens:
+        tokenizer = AutoTokenizer.from_pretrained(base_dir)
+        tokenizer.add_tokens(list(new_tokens))
+        tokenizer.save_pretrained(folder)
+        model.resize_token_embeddings(len(tokenizer))
+    defaults = {"r": 4, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
+    adapted = get_peft_model(model, LoraConfig(**defaults | config))
+    with torch.no_grad():
+        for parameter in adapted.parameters():
+            if parameter.requires_grad:
+                parameter += 0.1 * torch.randn_like(parameter)
+    adapted.save_pretrained(folder)
+    return folder
+
+
 def _save_tokenizer(folder, backend, chat_template, **special_tokens):
     folder.mkdir(parents=True, exist_ok=True)
     backend.save(str(folder / "tokenizer.json"))

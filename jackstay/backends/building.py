@@ -24,9 +24,11 @@ def fetch_configs(model: str | Path, options: BuildOptions) -> Checkpoint:
 
 
 def build(backend: Backend, checkpoint: Checkpoint, options: BuildOptions) -> Build:
-    """Fetch and build what the cache lacks. Every refusal comes before the weights' download."""
+    """Fetch and build what the cache lacks. The checks come before the weights' download."""
     backend.check_installed(checkpoint)
     backend.check_model(checkpoint, options)
+    if checkpoint.adapter:  # The engine is planned for the merged checkpoint.
+        checkpoint = fetch_weights(checkpoint)
     if (plan := backend.plan_build(checkpoint, options)) is None:
         fetch_weights(checkpoint)
         return Build(checkpoint, None)

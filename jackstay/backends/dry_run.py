@@ -42,8 +42,14 @@ def _choose_backend(
 
 def _describe_steps(checkpoint: Checkpoint, plan: BuildPlan | None) -> Iterator[str]:
     steps = ["download the weights, unless they are cached"] if checkpoint.hub_id else []
+    if adapter := checkpoint.adapter:
+        yield f"Adapter: {adapter.hub_id or adapter.folder}"
+        steps.append("merge the adapter into a float32 copy of the model, in the cache")
     if plan is None:
         yield "Engine:  none; the checkpoint is loaded as it is"
+    elif adapter:
+        yield f"Engine:  {plan.obstacle or 'built from that copy'}"
+        steps += (step.replace(str(checkpoint.folder), "COPY") for step in plan.steps)
     else:
         state = " (already built)" if is_built(plan.recipe) else ""
         yield f"Engine:  {plan.obstacle or plan.recipe.folder}{state}"

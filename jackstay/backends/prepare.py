@@ -8,6 +8,7 @@ from jackstay.backends.building import Build, build, fetch_configs
 from jackstay.backends.choice import choose_backend
 from jackstay.backends.options import refuse_options
 from jackstay.config import Deployment, ModelSettings
+from jackstay.errors import SetupError
 from jackstay.models.checkpoint import Checkpoint
 
 
@@ -42,6 +43,11 @@ def prepare(
 def adopt_engine(
     backend: Backend, engine_dir: Path, checkpoint: Checkpoint, settings: ModelSettings
 ) -> Build:
+    if checkpoint.adapter:
+        raise SetupError(
+            f"{checkpoint.name} has an adapter, which cannot be applied to the engine in "
+            "--engine-dir. Leave that flag out, or name the model from which the engine was built."
+        )
     engine_dir = engine_dir.expanduser().resolve()
     backend.check_engine(engine_dir, checkpoint, settings)
     fixed = ["dtype", "quantization", "calibration_dataset", "max_num_tokens"]

@@ -32,7 +32,7 @@ def hash_of(value: Any) -> str:
 
 
 def remember(path: Path, compute: Callable[[], str]) -> str:
-    """A small fact that is slow to learn. It is learnt again where it cannot be stored."""
+    """The text in `path`, else `compute()`, which is stored there if the disk allows."""
     with suppress(OSError):
         if fact := path.read_text(encoding="utf-8"):
             return fact
@@ -48,7 +48,7 @@ def remember(path: Path, compute: Callable[[], str]) -> str:
 class Recipe(BaseModel):
     """Everything that a build's files depend on."""
 
-    kind: Literal["openvino", "tensorrt", "tokenizer-info"]
+    kind: Literal["merged", "openvino", "tensorrt", "tokenizer-info"]
     model: str
     revision: str
     settings: dict[str, str | bool | int]
@@ -121,7 +121,7 @@ def _build_in(workspace: Path, recipe: Recipe, make: Callable[[Path, Path], None
 
 
 def _sweep(scratch: Path) -> None:
-    """Free the space of builds that were killed: the kernel released their locks."""
+    """Delete what killed builds left. A folder whose lock is free has no live build."""
     scratch.mkdir(parents=True, exist_ok=True)
     for workspace in filter(Path.is_dir, list(scratch.iterdir())):
         with suppress(Timeout), _lock(workspace).acquire(blocking=False):

@@ -1,7 +1,6 @@
 """A Hugging Face checkpoint on disk."""
 
 import json
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,11 +9,13 @@ from typing import Any
 from pydantic import BaseModel, PositiveInt, ValidationError
 
 from jackstay.errors import SetupError, first_fault
-from jackstay.models.cache import hash_of
+from jackstay.models.adapter import Adapter
 from jackstay.models.files import (
+    GGUF_ADVICE,
     check_file,
-    digest_file,
+    digest_files,
     has_vocabulary,
+    is_gguf_only,
     list_files,
     read_json,
     select_metadata,
@@ -47,18 +48,20 @@ class Checkpoint:
     folder: Path
     hub_id: str | None = None
     trust_remote_code: bool = False
+    adapter: Adapter | None = None
+    """Not yet merged: `folder` holds the base model. `sources.fetch_weights` merges it."""
 
     @cached_property
     def revision(self) -> str:
-        """The hub's commit, or a digest of the folder's content, which reads new weights once."""
+        """The hub's commit, or a digest of the folder's configs, tokenizer and weights."""
         if self.hub_id:
             return self.folder.name
-        return self._digest_of(self.metadata_files + self.weight_files)
+        return digest_files(self.folder, self.metadata_files + self.weight_files)
 
     @property
     def tokenizer_revision(self) -> str:
-        """Like `revision`, but blind to the weights."""
-        return self.folder.name if self.hub_id else self._digest_of(self.metadata_files)
+        """Like `revision`, without the weights."""
+        return self.folder.name if self.hub_id else digest_files(self.folder, self.metadata_files)
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -130,8 +133,10 @@ class Checkpoint:
             "Read that code, and pass --trust-remote-code to run it."
         )
 
-    def check(self, weights: bool) -> None:
+    def check(self) -> None:
         """Name the file that is missing or damaged before a parser trips over it."""
+        if is_gguf_only(list_files(self.folder)):
+            raise SetupError(f"{self.folder}: {GGUF_ADVICE}")
         names = self.metadata_files
         if "config.json" not in names:
             raise SetupError(
@@ -151,24 +156,12 @@ class Checkpoint:
             needs_code = "auto_map" in read_json(self.folder / "tokenizer_config.json")
             if needs_code and not self.trust_remote_code:
                 raise self.remote_code_error()
-        if weights:
-            self.check_weights()
 
     def check_weights(self) -> None:
         if not (names := self.weight_files):
-            raise SetupError(
-                f"{self.name} has no weights: model.safetensors is missing. "
-                "GGUF and ONNX files and LoRA adapters cannot be served."
-            )
+            raise SetupError(f"{self.name} has no weights: model.safetensors is missing.")
         for name in names:
             check_file(self.folder / name)
-
-    def _digest_of(self, names: list[str]) -> str:
-        for name in names:
-            check_file(self.folder / name)
-        with ThreadPoolExecutor() as pool:
-            digests = pool.map(digest_file, (self.folder / name for name in names))
-            return hash_of(dict(zip(names, digests, strict=True)))
 
     @property
     def metadata_files(self) -> list[str]:

@@ -3,7 +3,8 @@
 import codecs
 import hashlib
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -12,11 +13,8 @@ from jackstay.errors import SetupError
 from jackstay.models.cache import cache_dir, hash_of, remember
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "*.tiktoken")
-_METADATA = (
+_TOKENIZER = (
     *_VOCABULARIES,
-    "config.json",
-    "generation_config.json",
-    "hf_quant_config.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
@@ -24,12 +22,20 @@ _METADATA = (
     "chat_template.j*",
     "additional_chat_templates/*.jinja",
 )
+_METADATA = (*_TOKENIZER, "config.json", "generation_config.json", "hf_quant_config.json")
 # In the order in which transformers looks for them.
-_WEIGHTS = (
+MODEL_WEIGHTS = (
     "model.safetensors",
     "model.safetensors.index.json",
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
+)
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+ADAPTER_CONFIG = "adapter_config.json"
+GGUF_ADVICE = (
+    "jackstay cannot read GGUF, the format of llama.cpp. Name the Hugging Face model from which "
+    "the file was made, which its model card gives as the base model. For 4-bit weights, add "
+    "--quantization int4."
 )
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -43,15 +49,24 @@ def has_vocabulary(names: Collection[str]) -> bool:
     return bool(_matching(names, _VOCABULARIES))
 
 
+def is_gguf_only(names: Collection[str]) -> bool:
+    is_readable = ADAPTER_CONFIG in names or weights_entry(names)
+    return not is_readable and any(name.lower().endswith(".gguf") for name in names)
+
+
+def select_tokenizer(names: Collection[str]) -> list[str]:
+    return sorted(_matching(names, _TOKENIZER))
+
+
 def select_metadata(names: Collection[str], trust_remote_code: bool) -> list[str]:
     """Of a model's files, those that a tokenizer and the configs need."""
     code = [name for name in names if name.endswith(".py") and "/" not in name]
     return sorted(_matching(names, _METADATA) + (code if trust_remote_code else []))
 
 
-def weights_entry(names: Collection[str]) -> str | None:
+def weights_entry(names: Collection[str], formats: Sequence[str] = MODEL_WEIGHTS) -> str | None:
     """Of a model's files, the one that holds or lists the weights in the best format."""
-    return next((name for name in _WEIGHTS if name in names), None)
+    return next((name for name in formats if name in names), None)
 
 
 def shard_files(entry: Path) -> list[str]:
@@ -124,8 +139,16 @@ def _is_whole_safetensors(path: Path) -> bool:
     return 8 + header_size + max(ends, default=0) == size
 
 
-def digest_file(path: Path) -> str:
-    """Any write changes a file's ctime, so its digest holds for as long as its status does."""
+def digest_files(folder: Path, names: list[str]) -> str:
+    for name in names:
+        check_file(folder / name)
+    with ThreadPoolExecutor() as pool:
+        digests = pool.map(_digest_file, (folder / name for name in names))
+        return hash_of(dict(zip(names, digests, strict=True)))
+
+
+def _digest_file(path: Path) -> str:
+    """A file is read again only when its `stat` changes, as it does with every write."""
 
     def compute() -> str:
         with path.open("rb") as file:

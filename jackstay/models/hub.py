@@ -22,11 +22,7 @@ class HubAccessError(SetupError):
 
 def download(hub_id: str, revision: str | None, weights: bool, trust_remote_code: bool) -> Path:
     """The snapshot's folder, with the files that are needed. A cached branch is not refreshed."""
-    with _explained(hub_id, revision):
-        cached = hf.try_to_load_from_cache(hub_id, "config.json", revision=revision)
-        if not isinstance(cached, str):
-            cached = hf.hf_hub_download(hub_id, "config.json", revision=revision)
-    folder = Path(cached).parent.absolute()
+    folder = _find_snapshot(hub_id, revision)
 
     def fetch(names: list[str]) -> None:
         for name in names:
@@ -35,13 +31,32 @@ def download(hub_id: str, revision: str | None, weights: bool, trust_remote_code
                     hf.hf_hub_download(hub_id, name, revision=folder.name)
 
     names = _list_files(hub_id, folder, weights, trust_remote_code)
-    fetch(files.select_metadata(names, trust_remote_code))
-    if weights and (entry := files.weights_entry(names)):
+    if files.is_gguf_only(names):
+        raise SetupError(f"{hub_id}: {files.GGUF_ADVICE}")
+    is_adapter = files.ADAPTER_CONFIG in names
+    fetch([files.ADAPTER_CONFIG] * is_adapter + files.select_metadata(names, trust_remote_code))
+    formats = files.ADAPTER_WEIGHTS if is_adapter else files.MODEL_WEIGHTS
+    if weights and (entry := files.weights_entry(names, formats)):
         if not (folder / entry).is_file():
             report(f"Downloading the weights of {hub_id}")
         fetch([entry])
         fetch(files.shard_files(folder / entry))
     return folder
+
+
+def _find_snapshot(hub_id: str, revision: str | None) -> Path:
+    """The folder of the revision's commit, found through the config of a model or an adapter."""
+    with _explained(hub_id, revision):
+        for name in ("config.json", files.ADAPTER_CONFIG):
+            if isinstance(path := hf.try_to_load_from_cache(hub_id, name, revision=revision), str):
+                return Path(path).parent.absolute()
+        try:
+            config = hf.hf_hub_download(hub_id, "config.json", revision=revision)
+        except errors.LocalEntryNotFoundError:  # The hub did not answer.
+            raise
+        except errors.EntryNotFoundError:
+            config = hf.hf_hub_download(hub_id, files.ADAPTER_CONFIG, revision=revision)
+        return Path(config).parent.absolute()
 
 
 def _list_files(hub_id: str, folder: Path, weights: bool, trust_remote_code: bool) -> list[str]:
@@ -50,6 +65,8 @@ def _list_files(hub_id: str, folder: Path, weights: bool, trust_remote_code: boo
     present = files.list_files(folder)
     entry = files.weights_entry(present) or ""
     is_usable = files.has_vocabulary(present) and bool(entry or not weights)
+    if files.ADAPTER_CONFIG in present:
+        is_usable = bool(files.weights_entry(present, files.ADAPTER_WEIGHTS) or not weights)
     is_best = not trust_remote_code and (not weights or ".safetensors" in entry)
     if not listing.exists() and is_usable and is_best and _lacks_nothing(folder):
         return present
@@ -114,7 +131,7 @@ def _explained(hub_id: str, revision: str | None) -> Iterator[None]:
         if status == 404:
             raise SetupError(
                 f"The hub has no checkpoint in the transformers format at {hub_id}: config.json or "
-                "another file is missing. Check the name; for GGUF or LoRA, name the original."
+                f"another file is missing. Check the name. {files.GGUF_ADVICE}"
             ) from error
         reason = "HF_HUB_OFFLINE is set" if constants.HF_HUB_OFFLINE else cause or error
         raise UnavailableError(

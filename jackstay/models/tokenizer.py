@@ -1,6 +1,7 @@
 """A model's tokenizer, with the facts about its tokens that every other part must agree on."""
 
 import json
+import logging
 import re
 from collections.abc import Iterator
 from functools import cached_property
@@ -17,6 +18,9 @@ _ESCAPE = "\ufdd0"
 # A character that merges with no other, to stand where SentencePiece would add a space.
 _ANCHOR = "\x02"
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
+
+# Without torch, transformers warns on import that it has only tokenizers. We need no more.
+logging.getLogger("transformers").addFilter(lambda record: "only tokenizers" not in str(record.msg))
 
 
 class Tokenizer:

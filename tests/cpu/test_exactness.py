@@ -5,9 +5,10 @@ import copy
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import ROPE_INIT_FUNCTIONS, AutoModelForCausalLM, Qwen2Config
 
 from benchmarks.quality import compare_with_transformers
+from jackstay.backends.openvino.architecture import Architecture
 from jackstay.backends.openvino.stored_engine import export_engine
 from jackstay.core.runtime import Job
 from jackstay.models.tokenizer import Tokenizer
@@ -27,6 +28,7 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
 TINY_MODELS = {
     "llama": (make_tiny_llama, {}),
     "llama3": (
@@ -39,6 +41,7 @@ TINY_MODELS = {
         make_tiny_qwen,
         {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1},
     ),
+    "qwen2-yarn": (make_tiny_qwen, {"rope_scaling": YARN}),
     "qwen3": (make_tiny_qwen, {"model_type": "qwen3", "head_dim": 32}),
 }
 
@@ -96,6 +99,23 @@ def test_full_precision_equals_transformers_token_for_token(name, checkpoint_dir
 
     for replies in replies_under_each_schedule(make_runner(tmp_path / "engine"), jobs):
         assert replies == expected
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"beta_fast": 8, "beta_slow": 2, "truncate": False},
+        {"attention_factor": 1.5},
+        {"mscale": 2.0, "mscale_all_dim": 0.5},
+        {"original_max_position_embeddings": 4},
+    ],
+)
+def test_yarns_options_mean_what_they_do_in_transformers(change):
+    config = Qwen2Config(rope_scaling=YARN | change, max_position_embeddings=2048)
+    frequencies, attention_factor = ROPE_INIT_FUNCTIONS["yarn"](config, None)
+    ours = Architecture.from_config(config.to_dict())
+    np.testing.assert_allclose(ours.rope_frequencies, frequencies, rtol=1e-5)
+    assert ours.attention_factor == pytest.approx(attention_factor)
 
 
 @pytest.fixture(scope="module")

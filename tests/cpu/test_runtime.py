@@ -148,7 +148,7 @@ def test_a_crash_fails_the_jobs_and_the_health_check(model):
     [
         ({"model_type": "gpt2"}, "gpt2"),
         ({"hidden_act": "gelu"}, "gelu"),
-        ({"rope_scaling": {"type": "yarn"}}, "yarn"),
+        ({"rope_scaling": {"type": "longrope"}}, "longrope"),
         ({"quantization_config": {"bits": 4}}, "quantized"),
     ],
 )

@@ -9,11 +9,12 @@ COMMIT = "c0ffee" + "0" * 34
 
 
 class MockHub(ThreadingHTTPServer):
-    """Serves `files` as acme/model. acme/gated is gated, and nothing else exists."""
+    """Serves `files` as acme/model, and `others` by name. acme/gated is gated."""
 
     def __init__(self, files):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.files = files
+        self.others = {}
         self.refused = set()
         self.requests = []
         self.user_agents = set()
@@ -34,19 +35,21 @@ class _Handler(BaseHTTPRequestHandler):
         path = self.path.partition("?")[0].removeprefix("/api/models")
         _, owner, name, action, revision, *file = (*path.split("/", 5), "", "")[:7]
         file = "".join(file)
+        files = {"model": hub.files, **hub.others}.get(name) if owner == "acme" else None
+        self.commit = COMMIT if name == "model" else hashlib.sha1(name.encode()).hexdigest()
         if (owner, name) == ("acme", "gated"):
             self._refuse(401, "GatedRepo")
-        elif (owner, name) != ("acme", "model"):
+        elif files is None:
             self._refuse(401, "RepoNotFound")
-        elif revision not in ("main", COMMIT):
+        elif revision not in ("main", self.commit):
             self._refuse(404, "RevisionNotFound")
         elif action == "revision":
-            siblings = [{"rfilename": name} for name in hub.files]
+            siblings = [{"rfilename": name} for name in files]
             self._send(200, json.dumps({"id": "acme/model", "siblings": siblings}).encode())
         elif file in hub.refused:
             self._refuse(400, "")
-        elif file in hub.files:
-            self._send(200, hub.files[file])
+        elif file in files:
+            self._send(200, files[file])
         else:
             self._refuse(404, "EntryNotFound")
 
@@ -58,7 +61,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _send(self, status, body, headers=None):
         self.send_response(status)
-        facts = {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(body).hexdigest()}
+        facts = {"X-Repo-Commit": self.commit, "ETag": hashlib.sha1(body).hexdigest()}
         for name, value in {**facts, "Content-Length": len(body), **(headers or {})}.items():
             self.send_header(name, value)
         self.end_headers()

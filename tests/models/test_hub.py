@@ -7,8 +7,9 @@ import pytest
 from safetensors.numpy import load, save
 
 from jackstay.models.cache import Manifest
-from tests.models.conftest import start_command
+from tests.models.conftest import edit_json, start_command
 from tests.models.mock_hub import COMMIT, MockHub
+from tests.tiny_models import make_adapter
 
 CONFIGS = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"]
 CLUTTER = ["pytorch_model.bin", "consolidated.safetensors", "onnx/config.json", "modeling.py"]
@@ -98,9 +99,23 @@ def test_a_refusal_of_the_hub_says_what_to_do(build, arguments, advice):
     assert advice in result.err
 
 
-def test_a_repository_in_another_format_is_named_as_such(hub, build):
-    hub.files = {"model.gguf": b"GGUF"}
-    assert "GGUF" in build("acme/model").err
+@pytest.mark.parametrize("others", [{}, {"config.json": b"{}"}])
+def test_a_repository_of_gguf_files_gets_advice(hub, build, others):
+    hub.files = {"model.gguf": b"GGUF", **others}
+    assert "cannot read GGUF" in build("acme/model").err
+
+
+def test_an_adapter_and_its_base_come_from_the_hub(hub, build, llama, tmp_path):
+    adapter = make_adapter(llama, tmp_path / "adapter")
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path="acme/model")
+    hub.others["tuned"] = {path.name: path.read_bytes() for path in adapter.iterdir()}
+    assert "merge the adapter" in build("acme/tuned", "--dry-run").out
+    assert hub.downloads == ["adapter_config.json", *CONFIGS]
+    engine = build("acme/tuned").out
+    assert hub.downloads == ["adapter_model.safetensors", "model.safetensors"]
+    assert build("acme/tuned").out == engine
+    assert hub.requests == []
+    assert build("acme/model").out not in ("", engine)
 
 
 def test_offline_with_a_cold_cache(hub, build):

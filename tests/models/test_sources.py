@@ -109,3 +109,9 @@ def test_a_folders_revision_follows_its_content_alone(llama):
     second = fetch_checkpoint(llama).revision
     edit_json(llama / "config.json", rms_norm_eps=0.1)
     assert len({first, second, fetch_checkpoint(llama).revision}) == 3
+
+
+def test_a_gguf_file_gets_advice(jackstay, tmp_path):
+    (file := tmp_path / "model.Q4_K_M.gguf").write_bytes(b"GGUF")
+    for model in (file, tmp_path, "acme/model-GGUF/model.gguf"):
+        assert "--quantization int4" in jackstay("build", model).error

@@ -112,7 +112,7 @@ class _Body:
         others = [
             *caches,
             *self.block_tables,
-            _floats(self.shape.head_size**-0.5),
+            _floats(self.shape.attention_factor**2 * self.shape.head_size**-0.5),
             _ints(self.shape.sliding_windows[layer]),
             no_floats,  # ALiBi slopes
             self.max_context_len,

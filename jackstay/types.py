@@ -29,6 +29,9 @@ TOKEN_MODEL_NAME = "tensorrt_llm"
 HEALTH_PROBE = "health_probe"
 """A request with this parameter generates nothing, and fails if the runtime is dead or stuck."""
 
+ONE_RESPONSE = "one_response"
+"""The request parameter that asks for all the rows of a batch in one response."""
+
 TENANT = "jackstay-tenant"
 """The request parameter in which the gateway tells the model whose API key a request came with."""
 
@@ -164,6 +167,8 @@ class Request(SamplingFields):
     """A secret. Requests with the same one share the prefix cache to the token, and drafts."""
     cache_key: Text = Field(None, max_length=4096)
     """No secret, such as a user's name. Requests with different ones share nothing."""
+    batch_id: Text = Field(None, max_length=4096)
+    """Requests with the same one together get the share of the server that one request gets."""
 
     end_id: Int = None
     pad_id: Int = None
@@ -228,6 +233,7 @@ class Output:
     finish_reason: Annotated[FinishReason | Literal[""], Tensor("BYTES", (-1,))] = ""
     """Empty until the sequence's last output."""
     sequence_index: Number = 0
+    batch_index: Number = 0
     num_input_tokens: Number = 0
     num_output_tokens: Number = 0
     num_cached_tokens: Number = 0

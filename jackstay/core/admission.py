@@ -1,25 +1,57 @@
-"""The queue: how many sequences may be in flight, and who gets the last places."""
+"""The queue: how many sequences may be in flight, and whose share of the server they use."""
 
+import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
+from weakref import WeakValueDictionary
 
 from jackstay.core.metrics import Metrics
 from jackstay.errors import RequestError, UnavailableError
+from jackstay.guides.scheduler import Share
+from jackstay.types import Request
 
 # Else eight requests for 128 sequences each would shut everyone else out.
-_SHARE_KEPT_FOR_SINGLES = 0.25
+_PART_KEPT_FOR_SINGLES = 0.25
 
 
-@contextmanager
-def hold_places(num_sequences: int, capacity: int, metrics: Metrics) -> Iterator[None]:
-    if num_sequences > capacity:
-        raise RequestError(f"`num_return_sequences` and `beam_width` must be at most {capacity}.")
-    is_one_of_many = num_sequences > 1 and metrics.queue_depth > 0
-    room = capacity * (1 - _SHARE_KEPT_FOR_SINGLES) if is_one_of_many else capacity
-    if metrics.queue_depth + num_sequences > room:
-        raise UnavailableError(f"The queue is full ({capacity} sequences). Try again shortly.")
-    metrics.queue_depth += num_sequences
-    try:
-        yield
-    finally:
-        metrics.queue_depth -= num_sequences
+@dataclass(frozen=True)
+class Ticket:
+    """What a request that was let in is scheduled by. The rows of a batch have one together."""
+
+    tenant: str
+    request_id: int
+    """For the runtime."""
+    share: Share = field(default_factory=Share)
+    """For the work on guides."""
+
+
+class Queue:
+    def __init__(self, capacity: int, metrics: Metrics) -> None:
+        self._capacity = capacity
+        self._metrics = metrics
+        self._request_ids = itertools.count(1)
+        self._batches: WeakValueDictionary[tuple[str, str], Ticket] = WeakValueDictionary()
+
+    @contextmanager
+    def admit(self, request: Request, tenant: str) -> Iterator[Ticket]:
+        num_places = max(request.beam_width or 1, request.num_return_sequences or 1)
+        self._check_room(num_places, is_single=num_places == 1 and not request.batch_id)
+        ticket = Ticket(tenant, next(self._request_ids))
+        if request.batch_id:
+            ticket = self._batches.setdefault((tenant, request.batch_id), ticket)
+        self._metrics.queue_depth += num_places
+        try:
+            yield ticket
+        finally:
+            self._metrics.queue_depth -= num_places
+
+    def _check_room(self, num_places: int, is_single: bool) -> None:
+        capacity, depth = self._capacity, self._metrics.queue_depth
+        if num_places > capacity:
+            raise RequestError(
+                f"`num_return_sequences` and `beam_width` must be at most {capacity} here."
+            )
+        room = capacity if is_single or not depth else capacity * (1 - _PART_KEPT_FOR_SINGLES)
+        if depth + num_places > room:
+            raise UnavailableError(f"The queue is full ({capacity} sequences). Try again shortly.")

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 
 from jackstay.config import Limits
-from jackstay.core.admission import hold_places
+from jackstay.core.admission import Queue
 from jackstay.core.attempt import Attempt, Emit
 from jackstay.core.beams import answer_with_beams
 from jackstay.core.guiding import Guiding
@@ -24,7 +24,6 @@ from jackstay.core.validation import validate
 from jackstay.errors import DeadlineError, ServerError, UnavailableError
 from jackstay.guides import Compiler
 from jackstay.guides.compiled import CompiledGuide
-from jackstay.guides.scheduler import Share
 from jackstay.models.tokenizer import Tokenizer
 from jackstay.types import FinishReason, Output, Request
 
@@ -36,6 +35,7 @@ class Pipeline:
         self.runtime = runtime
         self.metrics = Metrics()
         self._limits = limits
+        self._queue = Queue(limits.max_queue_size, self.metrics)
         compiler = Compiler(
             tokenizer,
             engines=runtime.grammar_engines,
@@ -55,15 +55,12 @@ class Pipeline:
         validate(request)
         if failure := self.find_failure():
             raise UnavailableError(str(failure))
-        num_places = 1 if request.score_options else request.beam_width or 1
-        num_places = max(num_places, request.num_return_sequences or 1)
         timeout_s = min(request.timeout_s or float("inf"), self._limits.request_timeout_s)
         try:
-            with hold_places(num_places, self._limits.max_queue_size, self.metrics):
+            with self._queue.admit(request, tenant) as ticket:
                 async with asyncio.timeout(timeout_s):
-                    share = Share()
-                    guide = await self._guiding.compile_request(request, share)
-                    prepared = await self._preparer.tokenize(request, guide, share, tenant)
+                    guide = await self._guiding.compile_request(request, ticket.share)
+                    prepared = await self._preparer.tokenize(request, guide, ticket)
                     await self._reply(prepared, send, start_time)
         except TimeoutError:
             raise DeadlineError(f"The request passed its deadline of {timeout_s:g} s.") from None

@@ -2,12 +2,12 @@
 
 import asyncio
 import hashlib
-import itertools
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from jackstay.config import Limits
+from jackstay.core.admission import Ticket
 from jackstay.core.prompts import PromptEncoder, count_chars
 from jackstay.core.runtime import CacheScope, Runtime
 from jackstay.core.sampling import encode_bad_words, read_sampling, read_words
@@ -50,7 +50,6 @@ class Preparer:
         self._tokenizer = tokenizer
         self._runtime = runtime
         self._limits = limits
-        self._request_ids = itertools.count(1)
         self._special_ids = frozenset(tokenizer.special_token_ids.values())
         self._max_prompt_len = min(runtime.max_prompt_len, runtime.max_seq_len - 1)
         self._prompts = PromptEncoder(tokenizer, self._max_prompt_len)
@@ -59,18 +58,18 @@ class Preparer:
         )
 
     async def tokenize(
-        self, request: Request, guide: CompiledGuide | None, share: Share, tenant: str
+        self, request: Request, guide: CompiledGuide | None, ticket: Ticket
     ) -> PreparedRequest:
         words = (request.bad_words, request.embedding_bias_words, request.score_options)
         num_chars = count_chars(request) + sum(len(w) for some in words for w in some or ())
         if request.describe_guide:
             num_chars += len(request.guided_decoding_guide or "")
         if num_chars <= _MAX_INLINE_CHARS:
-            return self._prepare(request, guide, share, tenant)
-        return await asyncio.to_thread(self._prepare, request, guide, share, tenant)
+            return self._prepare(request, guide, ticket)
+        return await asyncio.to_thread(self._prepare, request, guide, ticket)
 
     def _prepare(
-        self, request: Request, guide: CompiledGuide | None, share: Share, tenant: str
+        self, request: Request, guide: CompiledGuide | None, ticket: Ticket
     ) -> PreparedRequest:
         stop_words, bad_words = read_words(request.stop_words), read_words(request.bad_words)
         end_token_ids = self._read_end_tokens(request.end_id, guide, stop_words)
@@ -91,9 +90,9 @@ class Preparer:
         self._check_known(prompt, *bad_word_ids, *options)
         return PreparedRequest(
             request=request,
-            request_id=next(self._request_ids),
-            share=share,
-            cache=self._read_cache_scope(request, tenant, prompt),
+            request_id=ticket.request_id,
+            share=ticket.share,
+            cache=self._read_cache_scope(request, ticket.tenant, prompt),
             prompt=prompt,
             echo=self._read_echo(request),
             max_tokens=max_tokens,

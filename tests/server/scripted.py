@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from jackstay.config import Limits
 from jackstay.core.pipeline import Pipeline
 from jackstay.core.runtime import TokenLogprob, Update
-from jackstay.frontends.triton.inputs import read_request
+from jackstay.frontends.triton.inputs import read_requests
 from jackstay.types import INPUTS
 
 LOGPROB = -0.5
@@ -119,7 +119,7 @@ class Scripted:
             reply.responses.append(pieces)
             flags.append(is_last)
 
-        request = read_request(tensors, ())
+        (request,) = read_requests(tensors, ())
         await self.pipeline.answer(request, send, tenant)
         assert flags == [False] * (len(flags) - 1) + [True]
         finished = [piece.sequence_index for piece in reply.pieces if piece.finish_reason]

@@ -1,11 +1,14 @@
 """Who shares what in a runtime's cache, and in the queue."""
 
 import asyncio
+from collections import Counter
 
 import pytest
 
 from jackstay.config import Limits
 from jackstay.errors import UnavailableError
+from jackstay.frontends.triton.batches import answer_batch
+from jackstay.types import Request
 from tests.server.scripted import NEVER, spell, user
 
 
@@ -51,3 +54,16 @@ def test_requests_for_many_sequences_leave_room_for_single_ones(scripted):
         assert server.metrics.queue_depth == 16
 
     asyncio.run(crowd())
+
+
+def test_the_rows_of_a_batch_have_one_share_within_their_tenant(scripted):
+    server = scripted("Hi", pause_s=0.01)
+
+    async def ask_all():
+        rows = [Request(text_input=text) for text in "ab"]
+        batch = answer_batch(server.pipeline, rows, lambda *_: None, "", is_joined=False)
+        named = [server.answer(tenant, batch_id="x") for tenant in "aab"]
+        await asyncio.gather(batch, *named, server.answer())
+
+    asyncio.run(ask_all())
+    assert sorted(Counter(job.request_id for job in server.jobs).values()) == [1, 1, 2, 2]

@@ -4,7 +4,7 @@ import pytest
 
 from jackstay.config import Limits
 from jackstay.errors import RequestError
-from jackstay.frontends.triton.inputs import read_request
+from jackstay.frontends.triton.inputs import read_requests
 from jackstay.types import SamplingParams
 from tests.server.scripted import guided, spell, user
 from tests.tiny_models import QWEN_TEMPLATE
@@ -89,7 +89,7 @@ def test_a_bad_input_is_refused_by_name_before_it_reaches_the_runtime(scripted, 
 )
 def test_an_unknown_key_gets_a_hint(name, hint):
     with pytest.raises(RequestError, match=f"`{name}`.*{hint}"):
-        read_request({"text_input": [["Hi"]]}, [name])
+        read_requests({"text_input": [["Hi"]]}, [name])
 
 
 def test_a_token_that_only_the_tokenizer_has_never_reaches_the_runtime(scripted, with_template):

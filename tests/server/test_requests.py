@@ -36,7 +36,6 @@ def test_streamed_pieces_add_up_to_the_whole_reply(server, model):
         ({"temprature": 1}, "temprature"),
         ({"parameters": {"random_seed": 1}}, "random_seed"),
         ({"top_p": 2}, "top_p"),
-        ({"text_input": ["One", "Two"]}, "text_input"),
         ({"max_tokens": 10**6}, "max_tokens"),
         ({"text_input": "word " * 10**4}, "text_input"),
         ({"text_input": "word " * 10**6}, "text_input"),

@@ -32,6 +32,7 @@ from jackstay.frontends.http import (
     send_events,
     start_events,
 )
+from jackstay.types import ONE_RESPONSE
 
 _INFERENCE = re.compile(
     r"/v2/models/(?P<model>[^/]+)(/versions/(?P<version>[0-9]+))?"
@@ -87,6 +88,8 @@ class TritonApi:
 
         def call(message: Any) -> Responses:
             message.model_name, message.model_version = route["model"], route["version"] or ""
+            if route["action"] != "generate_stream":
+                message.parameters[ONE_RESPONSE].bool_param = True
             return self.upstreams[request.scope["tenant"]].infer(message)
 
         if route["action"] == "infer":

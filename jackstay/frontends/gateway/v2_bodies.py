@@ -22,6 +22,7 @@ from jackstay.types import HEALTH_PROBE, INPUTS
 JSON_LENGTH_HEADER = "inference-header-content-length"
 """Present where binary tensors follow the JSON in a body."""
 
+_MAX_REPEATED_BYTES = 2**22
 _WHOLE_NUMBER = ((int,), "a whole number")
 _JSON_TYPES: dict[str, tuple[tuple[type, ...], str]] = {
     "BYTES": ((str,), "a string. A schema or messages travel as JSON inside a string"),
@@ -43,18 +44,32 @@ def read_generate_request(body: bytes, may_stream: bool) -> Any:
     if repeated := values.keys() & nested.keys():
         raise RequestError(f"`{repeated.pop()[:100]}` is given twice, once in `parameters`.")
     message = service_pb2.ModelInferRequest(id=request_id)
+    inputs = {}
     for name, value in (values | nested).items():
         if name == HEALTH_PROBE:
             message.parameters[name].bool_param = bool(value)
         elif name not in INPUTS:
             raise unknown_input(name)
         elif value not in (None, []) and (may_stream or name != "stream"):
-            elements = value if isinstance(value, list) else [value]
-            # A list is a batch, unless the input itself is a list.
-            shape = (1, len(elements)) if INPUTS[name].dims == (-1,) else (len(elements), 1)
-            message.inputs.add(name=name, datatype=INPUTS[name].datatype, shape=shape)
-            message.raw_input_contents.append(_pack_json(name, elements))
+            inputs[name] = value if isinstance(value, list) else [value]
+    _add_inputs(message, inputs)
     return _with_inputs(message)
+
+
+def _add_inputs(message: Any, inputs: dict[str, list[Any]]) -> None:
+    """A list is a batch, unless the input itself is a list. Other values go to each of its rows."""
+    is_list = {name: INPUTS[name].dims == (-1,) for name in inputs}
+    num_rows = max((len(inputs[name]) for name in inputs if not is_list[name]), default=1)
+    for name, elements in inputs.items():
+        content, width = _pack_json(name, elements), len(elements) if is_list[name] else 1
+        if len(elements) == width:
+            if num_rows > 1 and len(content) * num_rows > _MAX_REPEATED_BYTES:
+                raise RequestError(f"`{name}` is too large to go with a batch of {num_rows}.")
+            content *= num_rows
+        elif len(elements) != num_rows:
+            raise RequestError(f"`{name}` needs one value, or one for each of {num_rows} rows.")
+        message.inputs.add(name=name, datatype=INPUTS[name].datatype, shape=(num_rows, width))
+        message.raw_input_contents.append(content)
 
 
 def generate_reply(response: Any) -> Json:

@@ -39,7 +39,9 @@ class Call(ABC):
     @cached_property
     def _expected_outputs(self) -> set[str]:
         given = [name for name in _EXPECTED_OUTPUTS if any(chain(*self.tensors.get(name, ())))]
-        return {output for name in given for output in _EXPECTED_OUTPUTS[name]}
+        expected = {output for name in given for output in _EXPECTED_OUTPUTS[name]}
+        is_batch = any(len(rows) > 1 for rows in self.tensors.values())
+        return expected | {"batch_index"} if is_batch else expected
 
     def fail(self, error: JackstayError) -> None:
         # Triton passes the message on as a C string.

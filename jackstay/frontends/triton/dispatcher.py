@@ -8,12 +8,13 @@ from collections.abc import Iterable
 from jackstay.core.pipeline import Pipeline
 from jackstay.errors import JackstayError, ServerError, UnavailableError
 from jackstay.frontends.triton import link
+from jackstay.frontends.triton.batches import answer_batch
 from jackstay.frontends.triton.call import POLL_INTERVAL_S, Call, poll_cancelled
 from jackstay.frontends.triton.drain import Drain
-from jackstay.frontends.triton.inputs import read_request
+from jackstay.frontends.triton.inputs import read_requests
 from jackstay.frontends.triton.loop import log_fault
 from jackstay.frontends.triton.publisher import Publisher
-from jackstay.types import HEALTH_PROBE, TENANT, Output
+from jackstay.types import HEALTH_PROBE, ONE_RESPONSE, TENANT, Output
 
 _CUT_BY_DRAIN = (
     "The server is shutting down, and cut this request when the time to drain ran out. "
@@ -70,8 +71,9 @@ class Dispatcher:
             self._running.pop(call, None)
 
     async def _answer(self, call: Call) -> None:
-        request = read_request(call.tensors, call.parameters)
-        await self._pipeline.answer(request, call.send, str(call.parameters.get(TENANT, "")))
+        rows = read_requests(call.tensors, call.parameters)
+        tenant, is_joined = str(call.parameters.get(TENANT, "")), ONE_RESPONSE in call.parameters
+        await answer_batch(self._pipeline, rows, call.send, tenant, is_joined)
         self._pipeline.metrics.replies += 1
 
     def _answer_probe(self, call: Call) -> None:

@@ -8,27 +8,31 @@ from pydantic import ValidationError
 
 from jackstay.core.validation import explain
 from jackstay.errors import RequestError
-from jackstay.types import INPUTS, TENANT, Request
+from jackstay.types import INPUTS, ONE_RESPONSE, TENANT, Request
 
 # Triton's `/generate` echoes the request's `id`, yet passes it on as well.
-_KNOWN_PARAMETERS = ("id", TENANT)
+_KNOWN_PARAMETERS = ("id", ONE_RESPONSE, TENANT)
 _OLD_NAMES = {"random_seed": "seed", "min_length": "min_tokens", "prompt": "text_input"}
 
 
-def read_request(tensors: dict[str, list[list[Any]]], parameters: Iterable[str]) -> Request:
-    """`tensors` have their batch dimension. Triton makes a parameter of a key it does not know."""
+def read_requests(tensors: dict[str, list[list[Any]]], parameters: Iterable[str]) -> list[Request]:
+    """One for each row of the batch. Triton makes a parameter of a key that it does not know."""
     for name in parameters:
         if name not in _KNOWN_PARAMETERS:
             raise unknown_input(name)
-    values = {}
-    for name, rows in tensors.items():
-        if len(rows) != 1:
-            raise RequestError(f"`{name}` holds a batch of {len(rows)}. Send each as one request.")
-        values[name] = rows[0] if INPUTS[name].dims == (-1,) else rows[0][0]
+    num_rows = max(map(len, tensors.values()), default=1)
     try:
-        return Request.model_validate(values)
+        return [Request.model_validate(_read_row(tensors, row)) for row in range(num_rows)]
     except ValidationError as error:
         raise RequestError(explain(error)) from None
+
+
+def _read_row(tensors: dict[str, list[list[Any]]], row: int) -> dict[str, Any]:
+    """Triton has checked that all the tensors have as many rows."""
+    return {
+        name: rows[row] if INPUTS[name].dims == (-1,) else rows[row][0]
+        for name, rows in tensors.items()
+    }
 
 
 def unknown_input(name: str) -> RequestError:

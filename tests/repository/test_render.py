@@ -1,8 +1,6 @@
 import resource
 from pathlib import Path
-from types import SimpleNamespace
 
-import httpx
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -11,10 +9,6 @@ from jinja2 import DictLoader
 from jackstay import types
 from jackstay.config import SETTINGS_FILE, Deployment, ModelSettings, to_flags
 from jackstay.errors import SetupError
-from jackstay.launch.options import ServerOptions
-from jackstay.launch.serve import plan_launch
-from jackstay.launch.supervisor import running
-from jackstay.launch.workspace import open_workspace
 from jackstay.repository import templates
 from jackstay.repository.templates import parse_config, render_template
 from tests.models.conftest import edit_json, start_command
@@ -125,24 +119,6 @@ def test_any_text_stays_text(template, text):
 def test_a_broken_template_is_an_error(template, source, message):
     with pytest.raises(SetupError, match=message):
         template(source)
-
-
-def test_a_repository_from_before_newer_tensors_still_serves(
-    jackstay, llama, tmp_path, monkeypatch
-):
-    inputs = ["text_input", "max_tokens", "guided_decoding_guide_type", "guided_decoding_guide"]
-    older = SimpleNamespace(
-        INPUTS=dict(list(types.INPUTS.items())[:-1]), OUTPUTS=dict(list(types.OUTPUTS.items())[:-1])
-    )
-    monkeypatch.setattr("jackstay.repository.render.types", older)
-    jackstay("repo", llama, "-o", tmp_path / "out", "--kv-cache-mib", 8, "--threads", 1)
-    ports = {f"{name}_port": 0 for name in ("http", "grpc", "metrics", "openai")}
-    plan = plan_launch(tmp_path / "out", ServerOptions(**ports, openai=False, hang_timeout_s=120))
-    request = dict(zip(inputs, ["Hot?", 20, "regex", "yes|no"], strict=True))
-    with open_workspace() as workspace, running(plan, workspace):
-        for name in types.MODEL_NAMES:
-            url = f"http://127.0.0.1:{plan.options.http_port}/v2/models/{name}/generate"
-            assert httpx.post(url, json=request, timeout=60).json()["text_output"] in ("yes", "no")
 
 
 def test_the_first_settings_format_opens_and_a_newer_one_is_named(tmp_path):

@@ -47,6 +47,11 @@ def ask(client, streams, *args, **options):
         ("sglang", SCHEMA, {"response_format": AS_FORMAT}),
         ("tensorrt_llm", REGEX, {"response_format": {"type": "regex", "regex": "yes|no"}}),
         ("tensorrt_llm", EBNF, {"response_format": {"type": "ebnf", "ebnf": EBNF.source}}),
+        (
+            "tensorrt_llm",
+            SCHEMA,
+            {"response_format": {"type": "json", "schema": {"type": "integer"}}},
+        ),
         ("llamacpp", SCHEMA, {"json_schema": {"type": "integer"}}),
     ],
 )

@@ -143,6 +143,9 @@ def _trtllm(guide: Guide) -> Body | None:
         return {"response_format": {"type": "regex", "regex": _as_regex(guide)}}
     if guide.kind == "ebnf_grammar":
         return {"response_format": {"type": "ebnf", "ebnf": guide.source}}
+    if guide.kind == "json_schema":
+        # 1.2 would take OpenAI's `{name, schema}` for the schema itself, which constrains nothing.
+        return {"response_format": {"type": "json", "schema": json.loads(guide.source)}}
     return _response_format(guide)
 
 

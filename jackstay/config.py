@@ -1,10 +1,20 @@
 """A `Deployment`, which a model repository stores, and its options. Each is also a flag."""
 
+import json
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
+import yaml
 from cyclopts import Parameter
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+)
 
 from jackstay.errors import SetupError, first_fault
 
@@ -44,6 +54,8 @@ class BuildOptions(BaseModel):
     """Tokens of a prompt and its reply together. Default: the model's context."""
     max_num_tokens: int | None = Field(None, ge=1, lt=2**31)
     """Tokens in one step on a GPU; longer prompts take several steps. Default: 8192."""
+    max_beam_width: int | None = Field(None, ge=1, le=16)
+    """The widest beam search on a TensorRT engine. Default: 1, or that of --engine-dir."""
 
     @property
     def world_size(self) -> int:
@@ -77,6 +89,22 @@ class CpuOptions(BaseModel):
     """Threads for the model. Default: one per core."""
 
 
+def _read_mapping(given: Any) -> str | None:
+    """As JSON, so that a repository or an exported deployment does not depend on the file."""
+    if given is None:
+        return None
+    try:
+        if isinstance(given, str) and given.startswith("{"):
+            given = json.loads(given)
+        elif isinstance(given, str | Path):
+            given = yaml.safe_load(Path(given).expanduser().read_bytes()) or {}
+    except (OSError, yaml.YAMLError) as error:
+        raise ValueError(error) from None
+    if not isinstance(given, dict):
+        raise ValueError("it must hold a mapping of options")
+    return json.dumps(given, default=str, separators=(",", ":"))
+
+
 class GpuOptions(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -86,6 +114,10 @@ class GpuOptions(BaseModel):
     """The server's one grammar engine. Only `pytorch` has llguidance."""
     stall_timeout_s: PositiveFloat = 180
     """How long TensorRT-LLM may owe a token before it counts as stuck."""
+    llm_options: Annotated[str | None, BeforeValidator(_read_mapping)] = None
+    """For pytorch: a YAML file in the form of trtllm-serve's extra options, or its JSON."""
+    assume_trtllm_version: str | None = None
+    """Treat a TensorRT-LLM that jackstay does not know as this version, such as 1.4.0."""
 
 
 class Limits(BaseModel):
@@ -107,7 +139,7 @@ class ModelSettings(BuildOptions):
     engine_dir: Path | None = None
     """An engine that is already built. It is used in place; MODEL gives the tokenizer."""
     prefix_cache: bool | None = None
-    """Reuse the KV cache between prompts that begin alike. Default: on where the engine can."""
+    """Reuse the KV cache between prompts that begin alike. Default: on, except on cpp."""
     limits: Annotated[Limits, Parameter(name="*", group="Limits")] = Limits()
     cpu: Annotated[CpuOptions, Parameter(name="*", group="CPU backend")] = CpuOptions()
     gpu: Annotated[GpuOptions, Parameter(name="*", group="GPU backends")] = GpuOptions()
@@ -137,6 +169,8 @@ class Deployment(BaseModel):
     engine_dir: Path | None = None
     tokenizer_info: Path | None = None
     """For `cpp`: the file of which the repository holds a copy."""
+    normalizes_logprobs: bool = True
+    """For `cpp`: its config.pbtxt gives every greedy token probability 1, as that of 0.1.0 does."""
     trust_remote_code: bool = False
     dtype: Dtype = "auto"
     tensor_parallel: int = 1
@@ -144,6 +178,7 @@ class Deployment(BaseModel):
     max_batch_size: int = DEFAULT_BATCH_SIZE
     max_seq_len: int
     max_num_tokens: int | None = None
+    max_beam_width: int = 1
     prefix_cache: bool = True
     limits: Limits = Limits()
     cpu: CpuOptions = CpuOptions()

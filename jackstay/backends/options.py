@@ -39,6 +39,7 @@ def refuse_tensorrt_options(options: BuildOptions) -> None:
             "cpp, python or pytorch."
         )
     refuse_options(options, ["max_num_tokens", "calibration_dataset"], "it is for TensorRT-LLM")
+    refuse_options(options, ["max_beam_width"], "only TensorRT engines need it for beams")
 
 
 def check_engine_vocabulary(engine_size: int, checkpoint: Checkpoint) -> None:

@@ -1,6 +1,7 @@
 """Beam search on any runtime that gives top log-probabilities, by transformers' default rules.
 
-Each step asks for one token of every beam. The prefix cache holds the rest.
+Each step asks for one token of every beam. The prefix cache holds the rest. A runtime that has a
+search of its own does the whole of it instead.
 """
 
 from contextlib import aclosing
@@ -9,7 +10,7 @@ from functools import partial
 from typing import NamedTuple
 
 from jackstay.core.detokenizer import Detokenizer
-from jackstay.core.runtime import TokenLogprob, Update
+from jackstay.core.runtime import BeamSearcher, TokenLogprob, Update
 from jackstay.core.sequence import Sequence
 from jackstay.core.tasks import run_together
 
@@ -24,21 +25,35 @@ class Beam(NamedTuple):
 
 async def answer_with_beams(sequences: list[Sequence]) -> None:
     """Give each sequence one beam, the best first."""
-    for sequence, beam in zip(sequences, await _search(sequences[0]), strict=True):
-        update = Update(logprobs=list(beam.tokens), finish_reason="length")
-        if beam.tokens[-1].token_id in sequence.prepared.end_token_ids:
-            update.finish_reason, update.end_logprob = "stop", update.logprobs.pop().logprob
-        update.token_ids = [token.token_id for token in update.logprobs]
+    for sequence, update in zip(sequences, await _find_beams(sequences[0]), strict=False):
         written = Detokenizer(sequence.services.tokenizer.token_bytes)
         sequence.emit(await written.take(update))
         sequence.keep(written)
         sequence.finish(update.finish_reason or "length")
 
 
-async def _search(sequence: Sequence) -> list[Beam]:
-    request, ends = sequence.prepared.request, sequence.prepared.end_token_ids
+async def _find_beams(sequence: Sequence) -> list[Update]:
+    request, runtime = sequence.prepared.request, sequence.services.runtime
     width = request.beam_width or 1
     penalty = DEFAULT_LENGTH_PENALTY if request.length_penalty is None else request.length_penalty
+    if not isinstance(runtime, BeamSearcher):
+        beams = await _search(sequence, width, penalty)
+        return [_to_update(beam, sequence.prepared.end_token_ids) for beam in beams]
+    updates = await runtime.search_beams(replace(sequence.make_job(), sampling={}), width, penalty)
+    sequence.services.metrics.output_tokens += sum(len(update.token_ids) for update in updates)
+    return updates
+
+
+def _to_update(beam: Beam, end_token_ids: tuple[int, ...]) -> Update:
+    update = Update(logprobs=list(beam.tokens), finish_reason="length")
+    if beam.tokens[-1].token_id in end_token_ids:
+        update.finish_reason, update.end_logprob = "stop", update.logprobs.pop().logprob
+    update.token_ids = [token.token_id for token in update.logprobs]
+    return update
+
+
+async def _search(sequence: Sequence, width: int, penalty: float) -> list[Beam]:
+    ends = sequence.prepared.end_token_ids
     score = partial(_score, length_penalty=penalty)
     # Enough that `width` of them go on, even if every end token is among the best.
     num_candidates = max(2, 1 + len(ends)) * width
@@ -53,7 +68,7 @@ async def _search(sequence: Sequence) -> list[Beam]:
         running = [beam for beam in ranked if beam.tokens[-1].token_id not in ends][:width]
         if len(finished) == width and score(running[0]) <= score(finished[-1]):
             break
-    return sorted(finished + running, key=score, reverse=True)[: request.num_sequences]
+    return sorted(finished + running, key=score, reverse=True)[:width]
 
 
 async def _grow(sequence: Sequence, beam: Beam, num_candidates: int) -> list[Beam]:

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from jackstay.guides.compiled import CompiledGuide
 from jackstay.guides.translation import GrammarEngine
@@ -95,3 +95,11 @@ class Runtime(Protocol):
         """Those it knows of `kv_blocks`, `kv_blocks_available` and `preemptions`."""
 
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class BeamSearcher(Protocol):
+    """A runtime with a beam search of its own, which the core then uses in place of its own."""
+
+    async def search_beams(self, job: Job, beam_width: int, length_penalty: float) -> list[Update]:
+        """One finished update for each beam, the best first."""

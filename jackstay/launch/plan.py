@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -33,6 +34,9 @@ _STAY_LOCAL = {
 }
 # Open MPI would bind each rank to one core, and rank 0 is many threads and processes.
 _NO_CORE_BINDING = {"OMPI_MCA_hwloc_base_binding_policy": "none"}
+_ENV_ESCAPES = str.maketrans(
+    {" ": r"\_", "\t": r"\t", "\n": r"\n", '"': r"\"", "$": r"\$", "\\": r"\\"}
+)
 
 
 @dataclass(frozen=True)
@@ -89,12 +93,11 @@ class LaunchPlan:
         ]
         if not self.uses_mpirun:
             return leader
-        wrapper = list(filter(None, [self.launch.multi_node_wrapper]))
         command = ["mpirun", "--allow-run-as-root", *self.mpirun_flags]
-        command += [*self._node_flags(), "-n", "1", *wrapper, *leader]
+        command += [*self._node_flags(), "-n", "1", *self._wrap(leader)]
         for rank in range(1, self.world_size):
             worker = [*self._rank_command(rank, name, backend_dir), *self._worker_flags()]
-            command += [":", "-n", "1", *wrapper, *worker]
+            command += [":", "-n", "1", *self._wrap(worker)]
         return command
 
     def triton_environment(self, workspace: Workspace) -> dict[str, str]:
@@ -179,6 +182,16 @@ class LaunchPlan:
             *(f"--load-model={model}" for model in models),
             *(f"--allow-{endpoint}=false" for endpoint in ("http", "grpc", "metrics")),
         ]
+
+    def _wrap(self, command: list[str]) -> list[str]:
+        """Older `trtllm-llmapi-launch` scripts split their command again, and expand patterns."""
+        if not (wrapper := self.launch.multi_node_wrapper):
+            return command
+        if not any(re.search(r"[\s*?[]", word) for word in command):
+            return [wrapper, *command]
+        # One word without white space, which `env -S` turns back into the command.
+        words = (f'"{word.translate(_ENV_ESCAPES)}"' for word in command)
+        return [wrapper, "env", "-S" + r"\_".join(words)]
 
     def _node_flags(self) -> list[str]:
         if not (nodes := self.options.node_names):

@@ -35,6 +35,7 @@ def follow_chain(folder, model, backend, num_gpus, env):
     env = env | {"XDG_STATE_HOME": str(folder)}
     variables = {"MODEL": model, "BACKEND": backend, "OUTPUT": folder / "repository"}
     variables |= {"ARGS": f"--tensor-parallel {num_gpus}"} if num_gpus > 1 else {}
+    variables |= {"ARGS": "--max-beam-width 3"} if num_gpus == 1 else {}
     variables |= {"ARGS": "--threads 1 --kv-cache-mib 128"} if backend == "cpu" else {}
     words = [f"{name}={value}" for name, value in {**variables, "VENV": sys.prefix}.items()]
     # `-o setup` keeps make from installing into the environment that runs the tests.

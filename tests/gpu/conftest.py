@@ -1,9 +1,14 @@
+import json
+import shutil
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import pytest
 
-from jackstay.config import Deployment
+from jackstay.backends import load_runtime
+from jackstay.config import Deployment, GpuOptions
+from jackstay.core.runtime import Job
+from jackstay.models.tokenizer import Tokenizer
 from tests.gpu.chain import follow_chain
 from tests.gpu.pupil import make_pupil
 from tests.servers import run_jackstay
@@ -13,6 +18,11 @@ from tests.standins import StandIns
 @pytest.fixture(scope="package")
 def pupil(tmp_path_factory):
     return make_pupil(tmp_path_factory.mktemp("pupil"))
+
+
+@pytest.fixture(scope="package")
+def tokenizer(pupil):
+    return Tokenizer(pupil)
 
 
 @pytest.fixture(scope="package")
@@ -65,6 +75,45 @@ def engine_dir(pupil, cache_env, tmp_path_factory):
     built = run_jackstay("repo", pupil, *flags, "--output", folder / "repository", env=env)
     assert built.returncode == 0, built.stderr
     return Deployment.read(folder / "repository").engine_dir
+
+
+@pytest.fixture
+def alter_engine(engine_dir, tmp_path):
+    """A copy of the engine, as if it had been built with other settings."""
+
+    def alter(**build_config):
+        folder = shutil.copytree(engine_dir, tmp_path / "engine")
+        config = json.loads((folder / "config.json").read_text())
+        config["build_config"] |= build_config
+        (folder / "config.json").write_text(json.dumps(config))
+        return folder
+
+    return alter
+
+
+@pytest.fixture
+def load(pupil, tokenizer, engine_dir):
+    """A runtime in this process. It takes the fields of `Deployment` and of `GpuOptions`."""
+
+    def load(backend, **fields):
+        gpu = {name: fields.pop(name) for name in GpuOptions.model_fields if name in fields}
+        usual = {"checkpoint_dir": pupil, "engine_dir": engine_dir, "max_seq_len": 2048}
+        deployment = Deployment(
+            model="pupil", backend=backend, gpu=GpuOptions(**gpu), **usual | fields
+        )
+        return closing(load_runtime(deployment, tokenizer))
+
+    return load
+
+
+@pytest.fixture
+def write(tokenizer):
+    async def write(runtime, prompt="Own end:", **job):
+        job = Job(tokenizer.encode(prompt), 20, tokenizer.end_token_ids, **job)
+        token_ids = [id_ async for update in runtime.generate(job) for id_ in update.token_ids]
+        return tokenizer.hf.decode(token_ids)
+
+    return write
 
 
 @pytest.fixture

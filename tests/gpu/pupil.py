@@ -40,3 +40,13 @@ def make_pupil(folder):
     torch.set_num_threads(num_threads)
     model.save_pretrained(folder)
     return folder
+
+
+def compute_logprobs(folder, token_ids):
+    """By transformers: a row for each token, of what may follow it."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    with torch.no_grad():
+        logits = AutoModelForCausalLM.from_pretrained(folder)(torch.tensor([token_ids])).logits
+    return logits[0].log_softmax(-1).numpy()

@@ -11,15 +11,9 @@ import openai
 import pydantic
 import pytest
 
-from jackstay.models.tokenizer import Tokenizer
 from tests.gpu.pupil import QUESTION
 
 ENDLESS = {"text_input": QUESTION, "end_id": -1, "max_tokens": 400}
-
-
-@pytest.fixture(scope="module")
-def tokenizer(pupil):
-    return Tokenizer(pupil)
 
 
 @pytest.fixture
@@ -131,12 +125,24 @@ def test_every_guide_travels_as_a_grammar(ask, gpu_server, kind, guide):
     assert last_request(gpu_server)["guide_type"] == "EBNF_GRAMMAR"
 
 
-def test_kv_reuse_is_on(ask, gpu_server):
-    if gpu_server.backend == "pytorch":
-        first, second = (ask("\n" * 70, max_tokens=1).get("num_cached_tokens") for _ in range(2))
-        assert (first, second) == (None, 64)
-    else:
-        assert all(event["enable_block_reuse"] for event in gpu_server.standins.events("executor"))
+def test_no_client_finds_another_s_prompt_in_the_cache(ask, gpu_server):
+    """cpp has no cache salt, so there nothing is reused."""
+
+    def count_cached(ending, salt):
+        text_and_reason(ask("\n" * 70 + ending, max_tokens=1, cache_salt=salt))
+        request_id = last_request(gpu_server)["id"]
+        (end,) = [end for end in gpu_server.standins.events("finish") if end["id"] == request_id]
+        return end["cached"]
+
+    counts = [count_cached("1234", "a"), count_cached("1234", "b"), count_cached("1299", "a")]
+    assert counts == [0, 0, 0 if gpu_server.backend == "cpp" else 64]
+
+
+def test_a_bias_forces_a_token_and_bans_one(ask, tokenizer):
+    first, forced = tokenizer.encode(" one two")[0], tokenizer.encode("x")[0]
+    assert ask("Own end:", max_tokens=3, logit_bias=f'{{"{forced}": 100}}')["text_output"] == "xxx"
+    banned = ask("Own end:", logit_bias=f'{{"{first}": -100}}')
+    assert not text_and_reason(banned)[0].startswith(" one")
 
 
 def test_thinking_comes_apart_from_the_guided_answer(ask):

@@ -1,5 +1,6 @@
 """The other tests prove something only if the stand-ins are as touchy as TensorRT-LLM."""
 
+import asyncio
 import os
 import subprocess
 from datetime import timedelta
@@ -7,7 +8,6 @@ from datetime import timedelta
 import pytest
 
 from jackstay.backends.trtllm.tokenizer_info import describe_tokenizer
-from jackstay.models.tokenizer import Tokenizer
 
 
 @pytest.fixture
@@ -16,11 +16,6 @@ def trtllm(install_standins):
     from tensorrt_llm.bindings import executor
 
     return executor
-
-
-@pytest.fixture
-def tokenizer(pupil):
-    return Tokenizer(pupil)
 
 
 @pytest.fixture
@@ -62,6 +57,21 @@ def test_a_temperature_alone_is_greedy(trtllm, run_batch):
     samplings = [trtllm.SamplingConfig(temperature=5.0, seed=seed) for seed in (1, 2)]
     first, second = run_batch(*(trtllm.Request([1], 8, sampling_config=s) for s in samplings))
     assert first.result.output_token_ids == second.result.output_token_ids
+
+
+def test_stages_hand_out_slots_that_have_no_grammar(trtllm, pupil):
+    from tensorrt_llm import LLM, SamplingParams
+    from tensorrt_llm.llmapi import GuidedDecodingParams, RequestError
+
+    async def ask(llm):
+        params = SamplingParams(guided_decoding=GuidedDecodingParams(regex="a"))
+        await anext(llm.generate_async([1], params))
+
+    llm = LLM(pupil, pipeline_parallel_size=2, max_batch_size=1, guided_decoding_backend="xgrammar")
+    asyncio.run(ask(llm))
+    with pytest.raises(RequestError, match="index out of range"):
+        asyncio.run(ask(llm))
+    llm.shutdown()
 
 
 def test_unknown_keywords_raise(trtllm, pupil):

@@ -2,6 +2,7 @@
 
 import json
 import re
+import subprocess
 from types import SimpleNamespace
 
 import pytest
@@ -221,9 +222,22 @@ def test_several_ranks_listen_once_and_share_no_memory_names(
     assert "prefix-name=name_1_" in worker
 
 
+def test_a_command_survives_a_wrapper_that_does_not_quote_it(
+    gpu_machine, make_repository, tmp_path
+):
+    wrapper = gpu_machine(num_gpus=2).bin / "trtllm-llmapi-launch"
+    wrapper.write_text('#!/bin/bash\ntask="${@:1}"\n$task\n')
+    wrapper.chmod(0o755)
+    repository = make_repository("pytorch", tensor_parallel=2)
+    plan = plan_launch(repository, ServerOptions(nodes="here,there", **FREE_PORTS))
+    words = ["--log-file=/my logs/*", 'a "b" $HOME \\_ #c', "tab\tand\nline", ""]
+    printed = subprocess.check_output(plan._wrap(["printf", "%s|", *words]), text=True)
+    assert printed.split("|")[:-1] == words
+
+
 def test_pytorch_across_nodes(gpu_machine, make_engine, make_repository, tmp_path):
     standins = gpu_machine(num_gpus=2)
-    repository = make_repository("pytorch", tensor_parallel=2, pipeline_parallel=2)
+    repository = make_repository("pytorch", tensor_parallel=4)
     options = ServerOptions(nodes="here, there", **FREE_PORTS)
     with pytest.raises(SetupError, match="need trtllm-llmapi-launch on PATH"):
         plan_launch(repository, options)
@@ -234,6 +248,10 @@ def test_pytorch_across_nodes(gpu_machine, make_engine, make_repository, tmp_pat
     assert command[command.index("--host") + 1] == "here:2,there:2"
     assert len(re.findall(r"-n 1 trtllm-llmapi-launch \S*tritonserver", " ".join(command))) == 4
 
+    stages = make_repository("pytorch", tensor_parallel=2, pipeline_parallel=2)
+    with pytest.raises(SetupError, match="--pipeline-parallel cannot be used"):
+        plan_launch(stages, options)
+    repository = make_repository("pytorch", tensor_parallel=4)
     with pytest.raises(SetupError, match="cannot be split over 3 nodes"):
         plan_launch(repository, ServerOptions(nodes="a,b,c", **FREE_PORTS))
     with pytest.raises(SetupError, match="--nodes needs --backend pytorch"):

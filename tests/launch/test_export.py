@@ -20,7 +20,7 @@ from tests.servers import JACKSTAY, SMALL_CPU, Server, free_ports, port_flags
 
 __all__ = ["cache"]
 
-SPANNING = ["llama-3.1-8b", "--tensor-parallel=8", "--pipeline-parallel=3", "--num-nodes=3"]
+SPANNING = ["llama-3.1-8b", "--tensor-parallel=32", "--num-nodes=4"]
 
 
 class Exported:
@@ -134,14 +134,14 @@ def test_a_model_that_spans_nodes(export):
     group = exported.objects["LeaderWorkerSet"]
     name, templates = group["metadata"]["name"], group["spec"]["leaderWorkerTemplate"]
     leader, worker = templates["leaderTemplate"], templates["workerTemplate"]
-    assert templates["size"] == 3
+    assert templates["size"] == 4
     for pod in (leader, worker):
         assert pod["spec"]["containers"][0]["resources"]["limits"] == {"nvidia.com/gpu": 8}
     arguments = [
         word.replace("$(POD_NAME)", "p") for word in leader["spec"]["containers"][0]["args"]
     ]
     settings = read_settings(*arguments[2:])
-    assert settings["options"].node_names == ["p", f"p-1.{name}", f"p-2.{name}"]
+    assert settings["options"].node_names == ["p", f"p-1.{name}", f"p-2.{name}", f"p-3.{name}"]
     assert settings["settings"].backend == "pytorch"
     service = exported.objects["Service"]
     assert service["metadata"]["name"] != name

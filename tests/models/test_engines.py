@@ -1,6 +1,7 @@
 """Engine builds, against stand-ins for TensorRT-LLM."""
 
 import json
+import re
 import shlex
 import sys
 from pathlib import Path
@@ -57,6 +58,7 @@ def test_the_defaults_cover_nvidias_recipe(jackstay, llama):
         ("", {"--gemm_plugin": "bfloat16", "--gpt_attention_plugin": "bfloat16"}),
         ("--quantization fp8", {"--gemm_plugin": "disable"}),
         ("--max-seq-len 100 --max-batch-size 2", {"--max_num_tokens": "200"}),
+        ("--max-beam-width 4", {"--max_beam_width": "4"}),
         ("--max-batch-size 9000", {"--max_num_tokens": "9000"}),
         ("--dtype float32", {"--context_fmha": "disable", "--max_input_len": "2047"}),
     ],
@@ -67,11 +69,25 @@ def test_dependent_flags_are_derived(jackstay, qwen, options, flags):
     assert flags.items() <= planned_flags(result).items()
 
 
+def test_pytorch_s_memory_is_estimated_for_the_checkpoint_s_type(jackstay, llama):
+    def estimate_kv_kib(dtype):
+        edit_json(llama / "config.json", dtype=dtype)
+        plan = jackstay("build", llama, "--backend", "pytorch", "--dry-run").out
+        return float(re.search(r"sequence of 2048 tokens +([\d.]+) KiB", plan)[1])
+
+    edit_json(llama / "config.json", num_hidden_layers=1)
+    assert estimate_kv_kib("float32") == 2 * estimate_kv_kib("bfloat16")
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ("--backend cpp --tensor-parallel 3", "Use 1, 2, 4,"),
-        ("--backend pytorch --pipeline-parallel 3", "above the 2 layers"),
+        ("--backend cpp --pipeline-parallel 3", "above the 2 layers"),
+        ("--backend pytorch --pipeline-parallel 2", "guided requests would soon start to fail"),
+        ("--backend pytorch --dtype float16", "runs a checkpoint in its own type"),
+        ("--backend pytorch --max-beam-width 2", "only TensorRT engines"),
+        ("--backend cpu --max-beam-width 2", "only TensorRT engines"),
         ("--backend cpp --max-seq-len 4096", "above the context of llama, 2048"),
         ("--backend cpp --max-num-tokens 32", "below the batch size"),
         ("--backend cpp --calibration-dataset texts", "only fp8 and awq"),

@@ -14,9 +14,10 @@ from jackstay.repository.templates import parse_config
 from tests.models.conftest import edit_json
 
 # The tensors of NVIDIA's templates for TensorRT-LLM 1.1 and later, by type and dims.
+# They declare `early_stopping` as a BOOL, but the backend reads it as an INT32.
 SCALAR_INPUTS = {
     "INT32": "input_lengths request_output_len num_return_sequences end_id pad_id beam_width "
-    "runtime_top_k min_tokens",
+    "runtime_top_k min_tokens early_stopping",
     "FP32": "temperature runtime_top_p len_penalty repetition_penalty presence_penalty "
     "frequency_penalty",
     "UINT64": "seed",
@@ -119,13 +120,27 @@ def test_guides_are_on_and_the_engine_stays_in_place(repo, make_engine, llama, m
         "decoding_mode": "top_k_top_p",
         "batch_scheduler_policy": "guaranteed_no_evict",
         "exclude_input_in_output": "true",
-        "enable_kv_cache_reuse": "true",
+        "enable_kv_cache_reuse": "false",
+        "normalize_log_probs": "false",
         "enable_chunked_context": "true",
         "kv_cache_free_gpu_mem_fraction": "0.5",
     }
     assert "$" not in (info.parents[1] / "config.pbtxt").read_text()
     assert result.deployment.world_size == 2
     assert "--world_size 2" in result.out
+
+
+def test_the_cache_is_shared_only_if_asked(repo, make_engine):
+    engine = make_engine()
+    assert "cannot keep clients' prompts apart" in repo(engine).err
+    assert repo(engine, "--prefix-cache").parameters["enable_kv_cache_reuse"] == "true"
+
+
+def test_the_engine_is_told_the_models_attention_window(repo, make_engine, llama):
+    config = json.loads((llama / "config.json").read_text())
+    windows = {"sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"]}
+    (llama / "config.json").write_text(json.dumps(config | windows))
+    assert repo(make_engine()).parameters["max_attention_window_size"] == "16,1024"
 
 
 def test_the_limits_are_the_engines_unless_lowered(repo, make_engine):
@@ -143,6 +158,7 @@ def test_the_limits_are_the_engines_unless_lowered(repo, make_engine):
         ("--max-batch-size 9", "built for 8"),
         ("--max-seq-len 1025", "built for 1024"),
         ("--tensor-parallel 2", "built for 1"),
+        ("--max-beam-width 2", "built for 1"),
         ("--quantization int8", "already built"),
         ("--threads 2", "--threads cannot be used: it is not for the cpp backend"),
         ("--grammar-engine llguidance", "--backend pytorch"),

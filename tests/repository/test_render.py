@@ -127,6 +127,7 @@ def test_the_first_settings_format_opens_and_a_newer_one_is_named(tmp_path):
     stored.write_bytes(Path(__file__).with_name("settings_format_1.json").read_bytes())
     deployment = Deployment.read(tmp_path)
     assert (deployment.backend, deployment.world_size, deployment.max_seq_len) == ("cpp", 2, 8192)
+    assert deployment.normalizes_logprobs
     edit_json(stored, format_version=2)
     with pytest.raises(SetupError, match="newer jackstay"):
         Deployment.read(tmp_path)

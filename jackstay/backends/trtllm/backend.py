@@ -9,6 +9,7 @@ from jackstay.backends.gpus import visible_gpus
 from jackstay.backends.memory import describe_memory
 from jackstay.backends.options import check_engine_vocabulary, refuse_options
 from jackstay.backends.trtllm import checks, machine
+from jackstay.backends.trtllm.attention import read_attention_windows
 from jackstay.backends.trtllm.engine_build import (
     check_engine_options,
     check_parallelism,
@@ -17,7 +18,9 @@ from jackstay.backends.trtllm.engine_build import (
     require_engine_builder,
 )
 from jackstay.backends.trtllm.engine_config import EngineConfig
-from jackstay.backends.trtllm.gpu_memory import check_build_fits
+from jackstay.backends.trtllm.gpu_memory import check_build_fits, read_dtype
+from jackstay.backends.trtllm.llm_options import LlmSetup
+from jackstay.backends.trtllm.releases import find_release
 from jackstay.backends.trtllm.tokenizer_info import build_tokenizer_info
 from jackstay.config import BuildOptions, Deployment, ModelSettings
 from jackstay.errors import SetupError
@@ -57,11 +60,19 @@ class TensorRTBackend(Backend):
 class PyTorchBackend(TensorRTBackend):
     """TensorRT-LLM's `LLM`, on the checkpoint."""
 
+    options = TensorRTBackend.options | {"llm_options", "assume_trtllm_version"}
     launch = LaunchSettings(spawns_workers=True, multi_node_wrapper="trtllm-llmapi-launch")
 
     def claim(self, checkpoint: Checkpoint | None) -> str | None:
         version = self._find_usable_version()
         return version and find_engine_obstacle(checkpoint, version)
+
+    def check_runtime_options(self, settings: ModelSettings) -> None:
+        super().check_runtime_options(settings)
+        checks.refuse_pytorch_stages(settings.pipeline_parallel or 1)
+        if settings.gpu.llm_options:
+            version = machine.tensorrt_llm_version() or machine.CONTAINER_VERSION
+            LlmSetup.choose(settings.gpu, find_release(version, settings.gpu))
 
     def check_model(self, checkpoint: Checkpoint, options: BuildOptions) -> None:
         # That runtime loads a config with trust_remote_code=True, whatever it is told.
@@ -73,7 +84,18 @@ class PyTorchBackend(TensorRTBackend):
                 "quantized, or build an engine with --backend cpp."
             )
         refuse_options(options, ["calibration_dataset"], "the pytorch backend does not quantize")
+        refuse_options(options, ["max_beam_width"], "only TensorRT engines need it for beams")
+        checks.refuse_pytorch_stages(options.pipeline_parallel or 1)
+        if options.dtype not in ("auto", read_dtype(checkpoint)):
+            raise SetupError(
+                f"--dtype {options.dtype} cannot be used: the pytorch backend runs a checkpoint in "
+                "its own type. Leave the flag out, or build an engine with --backend cpp."
+            )
         super().check_model(checkpoint, options)
+
+    def describe_memory(self, checkpoint: Checkpoint, options: BuildOptions) -> Iterator[str]:
+        options = options.model_copy(update={"dtype": read_dtype(checkpoint)})
+        return super().describe_memory(checkpoint, options)
 
     def list_grammar_engines(self, preferred: str) -> tuple["GrammarEngine", ...]:
         return ("llguidance",) if preferred == "llguidance" else ("xgrammar",)
@@ -83,7 +105,7 @@ class PyTorchBackend(TensorRTBackend):
 
     def list_checks(self, request: LaunchRequest) -> dict[str, Check]:
         return {
-            "TensorRT-LLM": checks.check_pytorch_release,
+            "TensorRT-LLM": lambda: checks.check_pytorch_launch(request),
             "GPUs": lambda: checks.check_gpus(request, self.count_ranks(request)),
         }
 
@@ -127,7 +149,8 @@ class EngineBackend(TensorRTBackend):
         engine = EngineConfig.read(engine_dir)
         engine.check_servable(engine_dir)
         check_engine_vocabulary(engine.vocab_size, checkpoint)
-        for name in ("tensor_parallel", "pipeline_parallel", "max_batch_size", "max_seq_len"):
+        limits = ("max_batch_size", "max_seq_len", "max_beam_width")
+        for name in ("tensor_parallel", "pipeline_parallel", *limits):
             asked, built = getattr(options, name), getattr(engine, name)
             if asked and (asked > built if name.startswith("max_") else asked != built):
                 raise SetupError(
@@ -143,12 +166,14 @@ class EngineBackend(TensorRTBackend):
         tokenizer_info = build_tokenizer_info(checkpoint)
         return {
             "tokenizer_info": tokenizer_info if self.triton_backend else None,
+            "normalizes_logprobs": False,
             "tensor_parallel": engine.tensor_parallel,
             "pipeline_parallel": engine.pipeline_parallel,
             "max_batch_size": settings.max_batch_size or engine.max_batch_size,
             "max_seq_len": settings.max_seq_len or engine.max_seq_len,
             "max_num_tokens": engine.max_num_tokens,
-            "prefix_cache": _choose_prefix_cache(engine, settings.prefix_cache),
+            "max_beam_width": settings.max_beam_width or engine.max_beam_width,
+            "prefix_cache": self._choose_prefix_cache(engine, settings.prefix_cache),
         }
 
     def find_prompt_limit(self, deployment: Deployment) -> int:
@@ -167,6 +192,18 @@ class EngineBackend(TensorRTBackend):
             "GPUs": lambda: checks.check_gpus(request, self.count_ranks(request)),
         }
 
+    def _choose_prefix_cache(self, engine: EngineConfig, asked: bool | None) -> bool:
+        if engine.can_reuse_kv_cache or asked is False:
+            return asked is not False
+        obstacle = (
+            "KV cache reuse needs an engine built with --use_paged_context_fmha enable "
+            "and without --gather_context_logits"
+        )
+        if asked:
+            raise SetupError(f"--prefix-cache cannot be used: {obstacle}.")
+        report(f"The prefix cache is off: {obstacle}.")
+        return False
+
     def _check_release(self, request: LaunchRequest) -> str:
         # Triton's own backend holds a TensorRT-LLM, and runs an engine without the package.
         if self.triton_backend and request.engine_dir and not self.is_installed():
@@ -177,12 +214,16 @@ class EngineBackend(TensorRTBackend):
 class PythonBackend(EngineBackend):
     """TensorRT-LLM's executor bindings, in our own process."""
 
+    options = EngineBackend.options | {"assume_trtllm_version"}
     launch = LaunchSettings(worker_models=("tensorrt_llm_bls",))
 
     def load_runtime(self, deployment: Deployment, tokenizer: "Tokenizer") -> "Runtime":
         from jackstay.backends.trtllm.executor import load
 
         return load(deployment, tokenizer)
+
+    def _check_release(self, request: LaunchRequest) -> str:
+        return checks.check_executor_release(request)
 
 
 class CppBackend(EngineBackend):
@@ -193,28 +234,25 @@ class CppBackend(EngineBackend):
     def describe_token_model(self, deployment: Deployment) -> dict[str, Any]:
         engine = _read_engine(deployment.engine_dir)
         logits_type = "FP16" if engine.logits_dtype == "float16" else "FP32"
-        return {"engine": engine, "logits_type": logits_type}
+        windows = read_attention_windows(deployment.checkpoint_dir, engine.max_seq_len)
+        return {"engine": engine, "logits_type": logits_type, "attention_windows": windows}
 
     def load_runtime(self, deployment: Deployment, tokenizer: "Tokenizer") -> "Runtime":
         from jackstay.backends.trtllm.cpp import load
 
         return load(deployment, tokenizer)
 
+    def _choose_prefix_cache(self, engine: EngineConfig, asked: bool | None) -> bool:
+        """Triton's backend takes no cache salt, and always matches the cache to the token."""
+        if asked is None:
+            report(
+                "The prefix cache is off, since on cpp it cannot keep clients' prompts apart. "
+                "--backend python can. If all clients trust each other, pass --prefix-cache."
+            )
+        return super()._choose_prefix_cache(engine, bool(asked))
+
 
 def _read_engine(engine_dir: Path | None) -> EngineConfig:
     if engine_dir is None:
         raise SetupError("The cpp and python backends need an engine: run `jackstay build` first.")
     return EngineConfig.read(engine_dir)
-
-
-def _choose_prefix_cache(engine: EngineConfig, asked: bool | None) -> bool:
-    if engine.can_reuse_kv_cache or asked is False:
-        return asked is not False
-    obstacle = (
-        "KV cache reuse needs an engine built with --use_paged_context_fmha enable "
-        "and without --gather_context_logits"
-    )
-    if asked:
-        raise SetupError(f"--prefix-cache cannot be used: {obstacle}.")
-    report(f"The prefix cache is off: {obstacle}.")
-    return False

@@ -8,6 +8,9 @@ from jackstay.backends.gpus import visible_gpus
 from jackstay.backends.trtllm import machine
 from jackstay.backends.trtllm.engine_config import EngineConfig
 from jackstay.backends.trtllm.gpu_memory import check_deployment_fits
+from jackstay.backends.trtllm.llm_options import LlmSetup
+from jackstay.backends.trtllm.releases import find_release
+from jackstay.config import GpuOptions
 from jackstay.errors import SetupError
 from jackstay.models.cache import Manifest
 
@@ -36,13 +39,40 @@ def check_pytorch_release() -> str:
     return version
 
 
+def check_pytorch_launch(request: LaunchRequest) -> str:
+    version = check_pytorch_release()
+    if not request.is_foreign:
+        options = _read_options(request)
+        LlmSetup.choose(options, find_release(version, options))
+    if request.deployment:
+        refuse_pytorch_stages(request.deployment.pipeline_parallel)
+    return version
+
+
+def check_executor_release(request: LaunchRequest) -> str:
+    version = check_engine_release(request)
+    if not request.is_foreign:
+        find_release(version, _read_options(request))
+    return version
+
+
+def refuse_pytorch_stages(pipeline_parallel: int) -> None:
+    """It keeps grammars for `max_batch_size` slots, but hands out that many for each stage."""
+    if pipeline_parallel > 1:
+        raise SetupError(
+            "--pipeline-parallel cannot be used with the pytorch backend: in every release of "
+            "TensorRT-LLM that jackstay knows, guided requests would soon start to fail. "
+            "Use --tensor-parallel, or an engine."
+        )
+
+
 def check_engine_release(request: LaunchRequest) -> str:
     version = _require_version()
     engine = EngineConfig.read(request.engine_dir) if request.engine_dir else None
     if not machine.has_engines(version):
         raise SetupError(
             f"Engines are gone from TensorRT-LLM {version}. Use --backend pytorch, "
-            f"or {_container_of(engine.version if engine else '1.2.1')}."
+            f"or {_container_of(engine.version if engine else machine.CONTAINER_VERSION)}."
         )
     if engine and (built := engine.version) != version.partition("+")[0]:
         raise SetupError(
@@ -133,6 +163,10 @@ def check_gpus(request: LaunchRequest, world_size: int) -> str:
         if request.deployment:
             check_deployment_fits(request.deployment, gpu)
     return ", ".join(gpu.name for gpu in gpus)
+
+
+def _read_options(request: LaunchRequest) -> GpuOptions:
+    return request.deployment.gpu if request.deployment else GpuOptions()
 
 
 def _require_version() -> str:

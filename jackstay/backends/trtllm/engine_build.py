@@ -13,7 +13,7 @@ from jackstay.backends.options import choose_seq_len, refuse_options
 from jackstay.backends.trtllm import machine
 from jackstay.backends.trtllm.convert import Conversion
 from jackstay.backends.trtllm.engine_config import EngineConfig
-from jackstay.backends.trtllm.gpu_memory import check_build_fits
+from jackstay.backends.trtllm.gpu_memory import check_build_fits, read_dtype
 from jackstay.backends.trtllm.tokenizer_info import build_tokenizer_info
 from jackstay.config import DEFAULT_BATCH_SIZE, BuildOptions, Dtype, to_flags
 from jackstay.errors import SetupError
@@ -146,9 +146,8 @@ def _choose_dtype(checkpoint: Checkpoint, options: BuildOptions) -> Dtype:
     """Llama takes float16, as in NVIDIA's recipe. Other bfloat16 models may overflow in it."""
     if options.dtype != "auto":
         return options.dtype
-    config = checkpoint.text_config
-    is_bfloat16 = (config.get("dtype") or config.get("torch_dtype")) == "bfloat16"
-    return "bfloat16" if is_bfloat16 and config.get("model_type") != "llama" else "float16"
+    is_llama = checkpoint.text_config.get("model_type") == "llama"
+    return "bfloat16" if read_dtype(checkpoint) == "bfloat16" and not is_llama else "float16"
 
 
 def _derive_flags(
@@ -168,7 +167,7 @@ def _derive_flags(
         "max_batch_size": max_batch_size,
         "max_seq_len": max_seq_len,
         "max_num_tokens": min(max_num_tokens, max_seq_len * max_batch_size),
-        "max_beam_width": 1,
+        "max_beam_width": options.max_beam_width or 1,
         "kv_cache_type": "paged",
         "remove_input_padding": "enable",
         "gpt_attention_plugin": conversion.dtype,

@@ -32,6 +32,7 @@ class EngineConfig(BaseModel):
     kv_cache_quantization: str | None = _model("quantization", "kv_cache_quant_algo", default=None)
     max_batch_size: int = _build("max_batch_size", ge=1)
     max_seq_len: int = _build("max_seq_len", ge=2)
+    max_beam_width: int = _build("max_beam_width", default=1, ge=1)
     max_num_tokens: int | None = _build("max_num_tokens", default=None)
     max_input_len: int | None = _build("max_input_len", default=None)
     kv_cache_type: str | None = _build("kv_cache_type", default=None)

@@ -1,18 +1,27 @@
 """Refusals of a model whose weights and one full sequence would not fit a GPU."""
 
 from dataclasses import replace
+from typing import Any, get_args
 
 from jackstay.backends.gpus import Gpu, visible_gpus
 from jackstay.backends.memory import MemoryEstimate, estimate_memory, format_size
 from jackstay.backends.options import choose_seq_len
 from jackstay.backends.trtllm.engine_config import EngineConfig
-from jackstay.config import BuildOptions, Deployment, GpuOptions
+from jackstay.backends.trtllm.llm_options import has_fp8_kv_cache
+from jackstay.config import BuildOptions, Deployment, Dtype, GpuOptions
 from jackstay.errors import SetupError
 from jackstay.models.checkpoint import Checkpoint
 
 _MIB = 2**20
 # A guess at the CUDA context and TensorRT's activations. It shapes the advice, never a refusal.
 _HEADROOM = 3 * 2**30
+
+
+def read_dtype(checkpoint: Checkpoint) -> Dtype:
+    """The type that the checkpoint's config states, which `LLM` takes whatever it is told."""
+    config = checkpoint.text_config
+    dtype: Any = config.get("dtype") or config.get("torch_dtype")
+    return dtype if dtype in get_args(Dtype) else "auto"
 
 
 def check_build_fits(checkpoint: Checkpoint, options: BuildOptions) -> None:
@@ -26,19 +35,19 @@ def check_deployment_fits(deployment: Deployment, gpu: Gpu) -> None:
     """Before a launch, when the size of an engine's weights is known exactly."""
     checkpoint = Checkpoint(deployment.model, deployment.checkpoint_dir)
     options = BuildOptions(
-        dtype=deployment.dtype,
+        dtype=deployment.dtype if deployment.engine_dir else read_dtype(checkpoint),
         tensor_parallel=deployment.tensor_parallel,
         pipeline_parallel=deployment.pipeline_parallel,
     )
     if not (estimate := estimate_memory(checkpoint, options)):
         return
+    is_halved = has_fp8_kv_cache(deployment.gpu)
     if deployment.engine_dir:
         is_halved = EngineConfig.read(deployment.engine_dir).kv_cache_quantization is not None
-        estimate = replace(
-            estimate,
-            weights=(deployment.engine_dir / "rank0.engine").stat().st_size,
-            kv_per_token=estimate.kv_per_token // (2 if is_halved else 1),
-        )
+        weights = (deployment.engine_dir / "rank0.engine").stat().st_size
+        estimate = replace(estimate, weights=weights)
+    if is_halved:
+        estimate = replace(estimate, kv_per_token=estimate.kv_per_token // 2)
     _check_fits(estimate, gpu, deployment.max_seq_len, deployment.gpu.kv_cache_fraction)
 
 

@@ -12,6 +12,8 @@ from jackstay.backends.gpus import visible_gpus
 from jackstay.errors import SetupError
 
 CONTAINER = "nvcr.io/nvidia/tritonserver:26.07-trtllm-python-py3"
+CONTAINER_VERSION = "1.2.1"
+"""That of the TensorRT-LLM in it."""
 
 
 def count_gpus() -> int | None:

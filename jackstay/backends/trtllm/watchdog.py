@@ -5,20 +5,20 @@ import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
-from jackstay.backends.trtllm.driver import Driver, Order
+from jackstay.backends.trtllm.driver import Driver, ExecutorRequest
 from jackstay.core.runtime import Update
 from jackstay.errors import RequestError, ServerError
 
 PROBE_INTERVAL_S = 2.0
 MAX_FAILED_PROBES = 3
-"""One may be innocent: an error in any request of a batch fails them all."""
+"""One failure proves nothing, since an error in any request of a batch fails them all."""
 SLOWEST_STEP_S = 0.2
 
 
 class Watchdog:
-    """Runs orders on a driver, and gives it the order `probe` whenever it has been silent."""
+    """Runs requests on a driver, and sends it `probe` whenever it has been silent."""
 
-    def __init__(self, driver: Driver, probe: Order, stall_timeout_s: float) -> None:
+    def __init__(self, driver: Driver, probe: ExecutorRequest, stall_timeout_s: float) -> None:
         self._driver = driver
         self._probe = probe
         self._stall_timeout_s = stall_timeout_s
@@ -28,19 +28,19 @@ class Watchdog:
         self._failure: str | None = None
         self._task: asyncio.Task[None] | None = None
 
-    async def run(self, order: Order) -> AsyncGenerator[Update, None]:
+    async def run(self, request: ExecutorRequest) -> AsyncGenerator[Update, None]:
         if self._task is None:
             self._last_heard = time.monotonic()
             self._task = asyncio.create_task(self._watch())
-        silent_length = 0 if order.stream else order.max_tokens
+        silent_length = 0 if request.stream else request.max_tokens
         self._silent_lengths.append(silent_length)
         try:
-            async with aclosing(self._driver.run(order)) as updates:
+            async with aclosing(self._driver.run(request)) as updates:
                 async for update in updates:
                     self._last_heard, self._longest_abandoned = time.monotonic(), 0
                     yield update
         except asyncio.CancelledError:
-            # It still explains the silence so far.
+            # The silence so far was this request's, so its allowance stays until a token comes.
             self._longest_abandoned = max(self._longest_abandoned, silent_length)
             raise
         except RequestError:

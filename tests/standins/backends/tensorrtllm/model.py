@@ -8,6 +8,7 @@ from datetime import timedelta
 from pathlib import Path
 
 import numpy as np
+import torch
 import triton_python_backend_utils as pb_utils
 
 # The Triton in NVIDIA's wheel starts Python without PYTHONPATH.
@@ -23,7 +24,8 @@ FALSE = ("false", "False", "FALSE", "0")
 SAMPLING_INPUTS = {
     "top_k": "runtime_top_k",
     "top_p": "runtime_top_p",
-    **{name: name for name in ("seed", "temperature", "min_tokens")},
+    "length_penalty": "len_penalty",
+    **{name: name for name in ("seed", "temperature", "min_tokens", "early_stopping")},
     **{f"{kind}_penalty": f"{kind}_penalty" for kind in ("repetition", "presence", "frequency")},
 }
 
@@ -36,14 +38,20 @@ class TritonPythonModel:
         self.is_decoupled = pb_utils.using_decoupled_model_transaction_policy(config)
         self.excludes_input = params.get("exclude_input_in_output") in TRUE
         fraction = params.get("kv_cache_free_gpu_mem_fraction", "0.9")
+        windows = params.get("max_attention_window_size")
+        self.can_search_beams = params.get("decoding_mode", "beam_search") == "beam_search"
+        # There is no parameter for partial reuse, and no input for a cache salt.
         self.executor = trtllm.Executor(
             params["gpt_model_path"],
             trtllm.ModelType.DECODER_ONLY,
             trtllm.ExecutorConfig(
+                max_beam_width=int(params.get("max_beam_width", 1)),
+                normalize_log_probs=params.get("normalize_log_probs") not in FALSE,
                 enable_chunked_context=params.get("enable_chunked_context") in TRUE,
                 kv_cache_config=trtllm.KvCacheConfig(
                     enable_block_reuse=params.get("enable_kv_cache_reuse") not in FALSE,
                     free_gpu_memory_fraction=float(fraction),
+                    max_attention_window=windows and [int(each) for each in windows.split(",")],
                 ),
                 guided_decoding_config=read_guided_config(params),
             ),
@@ -84,13 +92,19 @@ class TritonPythonModel:
             del values["runtime_top_p"]
         sampling = {name: values.get(source) for name, source in SAMPLING_INPUTS.items()}
         excludes_input = values.get("exclude_input_in_output", self.excludes_input)
+        trtllm.check(self.can_search_beams or values.get("beam_width", 1) == 1, "decoding_mode")
+        bias = tensors.get("embedding_bias")
         request_id = self.executor.enqueue_request(
             trtllm.Request(
                 tensors["input_ids"][0].tolist(),
                 values["request_output_len"],
                 streaming=values.get("streaming", False),
                 sampling_config=trtllm.SamplingConfig(values.get("beam_width", 1), **sampling),
-                output_config=trtllm.OutputConfig(exclude_input_from_output=excludes_input),
+                output_config=trtllm.OutputConfig(
+                    exclude_input_from_output=excludes_input,
+                    return_log_probs=values.get("return_log_probs", False),
+                ),
+                embedding_bias=None if bias is None else torch.tensor(bias[0]),
                 end_id=values.get("end_id"),
                 bad_words=read_words(tensors.get("bad_words_list")),
                 stop_words=read_words(tensors.get("stop_words_list")),
@@ -114,17 +128,28 @@ class TritonPythonModel:
                 if response.has_error():
                     fail(sender, f"Executor failed process requestId: {response.error_msg}")
                     continue
-                beams = response.result.output_token_ids
-                tensors = [
-                    pb_utils.Tensor("output_ids", np.array([beams], np.int32)),
-                    pb_utils.Tensor("sequence_length", np.array([[len(beams[0])]], np.int32)),
-                ]
+                tensors = write_outputs(response.result)
                 sender.send(pb_utils.InferenceResponse(tensors), FINAL if is_final else 0)
 
     def finalize(self):
         self.stopping.set()
         self.thread.join()
         self.executor.shutdown()
+
+
+def write_outputs(result):
+    def pad(rows, dtype):
+        width = max(map(len, rows))
+        return np.array([[row + [-1] * (width - len(row)) for row in rows]], dtype)
+
+    arrays = {
+        "output_ids": pad(result.output_token_ids, np.int32),
+        "sequence_length": np.array([[len(beam) for beam in result.output_token_ids]], np.int32),
+    }
+    if result.log_probs is not None:
+        arrays["output_log_probs"] = pad(result.log_probs, np.float32)
+        arrays["cum_log_probs"] = np.array([result.cum_log_probs], np.float32)
+    return [pb_utils.Tensor(name, array) for name, array in arrays.items()]
 
 
 def fail(sender, message):

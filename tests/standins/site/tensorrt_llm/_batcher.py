@@ -4,13 +4,14 @@ import inspect
 import itertools
 import threading
 import time
-from collections import deque
+from collections import defaultdict, deque
 
 import numpy as np
 import standin_machine as machine
 import torch
 from transformers import DynamicCache
 
+from ._beams import search_beams
 from ._sampler import pick_token
 from .bindings.executor import FinishReason, Response, Result
 
@@ -26,7 +27,8 @@ class Sequence:
         self.num_sent = 0 if echoes else len(self.tokens)
         self.random = np.random.default_rng(request.sampling_config.seed or 0)
         self.num_cached_tokens = 0
-        self.cache = self.masks = None
+        self.logprobs, self.logits = [], []
+        self.cache = self.masks = self.slot = self.context_logits = None
         self.is_cancelled = False
 
 
@@ -39,19 +41,24 @@ class Batcher:
         max_batch_size,
         max_seq_len,
         max_prompt_len,
-        reuses_blocks,
+        kv_cache,
         is_pytorch,
+        num_stages=1,
+        max_beam_width=1,
+        normalizes_logprobs=False,
     ):
         torch.set_num_threads(1)
         self.network, self.grammars = network, grammars
         self.max_batch_size, self.max_seq_len = max_batch_size, max_seq_len
-        self.max_prompt_len, self.reuses_blocks = max_prompt_len, reuses_blocks
+        self.max_prompt_len, self.kv_cache = max_prompt_len, kv_cache
+        self.max_beam_width, self.normalizes_logprobs = max_beam_width, normalizes_logprobs
+        self.slots = itertools.cycle(range(max_batch_size * num_stages))
         self.is_pytorch = is_pytorch
         is_renamed = "cache" in inspect.signature(network.forward).parameters
         self.cache_keyword = "cache" if is_renamed else "past_key_values"
         self.ids = itertools.count(1)
         self.waiting, self.active, self.by_id = deque(), [], {}
-        self.known_prefixes = set()
+        self.prompts_by_salt = defaultdict(set)
         self.has_work, self.stopping = threading.Event(), threading.Event()
         self.thread = threading.Thread(target=self._run, daemon=True)
         self.thread.start()
@@ -109,24 +116,33 @@ class Batcher:
 
     def _admit(self, sequence):
         self.active.append(sequence)
-        if sequence.num_prompt_tokens > self.max_prompt_len:
+        sequence.slot = next(self.slots)
+        if sequence.request.sampling_config.beam_width > self.max_beam_width:
+            self._fail(sequence, "Requested beam width is larger than configured max beam width")
+        elif sequence.num_prompt_tokens > self.max_prompt_len:
             self._fail(sequence, "Prompt length exceeds maximum input length")
         elif sequence.request.guided_decoding_params and not self.grammars:
             self._fail(
                 sequence,
                 "Request is specified with GuidedDecodingParams, but GuidedDecoder is not setup.",
             )
-        elif self.reuses_blocks:
-            ends = range(TOKENS_PER_BLOCK, sequence.num_prompt_tokens, TOKENS_PER_BLOCK)
-            prefixes = {tuple(sequence.tokens[:end]) for end in ends}
-            sequence.num_cached_tokens = max(map(len, prefixes & self.known_prefixes), default=0)
-            self.known_prefixes |= prefixes
+        elif self.kv_cache.enable_block_reuse:
+            known = self.prompts_by_salt[sequence.request.cache_salt_id]
+            prompt = tuple(sequence.tokens)
+            length = max((_count_shared(prompt[:-1], p) for p in known), default=0)
+            if not self.kv_cache.enable_partial_reuse:
+                length -= length % TOKENS_PER_BLOCK
+            sequence.num_cached_tokens = length
+            known.add(prompt)
 
     def _step(self, sequence):
         if sequence.is_cancelled:
             self._respond(sequence, FinishReason.CANCELLED)
             return
         request, tokens = sequence.request, sequence.tokens
+        if request.sampling_config.beam_width > 1:
+            self._search_beams(sequence)
+            return
         try:
             allowed = self._advance_guide(sequence)
         except Exception as error:
@@ -138,11 +154,17 @@ class Batcher:
         sequence.cache = DynamicCache() if sequence.cache is None else sequence.cache
         output = self.network(torch.tensor([new]), **{self.cache_keyword: sequence.cache})
         logits = np.where(allowed, output.logits[0, -1].double().numpy(), -np.inf)
-        token = pick_token(logits, request, tokens, sequence.random)
+        token, logprob = pick_token(
+            logits, request, tokens, sequence.random, self.normalizes_logprobs
+        )
+        if sequence.context_logits is None:  # What came from the cache has none.
+            sequence.context_logits = output.logits[0, sequence.num_cached_tokens :]
 
-        # An engine leaves `end_id` out of its output; stop words stay in.
-        if token != request.end_id or self.is_pytorch:
+        # `end_id` is left out of the output and of its log-probabilities; stop words stay in.
+        if token != request.end_id:
             tokens.append(token)
+            sequence.logprobs.append(logprob)
+            sequence.logits.append(logits)
         num_new = len(tokens) - sequence.num_prompt_tokens
         if token == request.end_id:
             self._respond(sequence, FinishReason.END_ID)
@@ -153,9 +175,19 @@ class Batcher:
         elif request.streaming:
             self._respond(sequence, FinishReason.NOT_FINISHED)
 
+    def _search_beams(self, sequence):
+        request, windows = sequence.request, self.kv_cache.max_attention_window
+        if windows and len(sequence.tokens) + request.max_tokens > min(windows):
+            raise RuntimeError("[kv cache manager] detachBlock does not support beamWidth > 1 now.")
+        result = search_beams(self.network, request)
+        self._remove(sequence, "BEAMS")
+        sequence.respond(Response(sequence.id, result))
+
     def _advance_guide(self, sequence):
         if not sequence.request.guided_decoding_params:
             return True
+        if sequence.slot >= self.max_batch_size:  # Matchers are kept for one stage's slots.
+            raise IndexError("list index out of range")
         if sequence.masks is None:
             sequence.masks = self.grammars.start(sequence.request.guided_decoding_params)
             return next(sequence.masks)
@@ -166,7 +198,10 @@ class Batcher:
         new, sequence.num_sent = sequence.tokens[sequence.num_sent :], len(sequence.tokens)
         if is_final:
             self._remove(sequence, reason.name)
-        result = Result([new], [reason], is_final, sequence.num_cached_tokens)
+        result = Result([new], [reason], is_final, _sequence=sequence)
+        if sequence.request.output_config.return_log_probs:  # Of the whole reply, every time.
+            result.log_probs = [list(sequence.logprobs)]
+            result.cum_log_probs = [sum(sequence.logprobs)]
         sequence.respond(Response(sequence.id, result))
 
     def _fail(self, sequence, message):
@@ -177,4 +212,9 @@ class Batcher:
         self.active.remove(sequence)
         del self.by_id[sequence.id]
         reply = sequence.tokens[sequence.num_prompt_tokens :]
-        machine.record("finish", id=sequence.id, reason=reason, reply=reply)
+        cached = sequence.num_cached_tokens
+        machine.record("finish", id=sequence.id, reason=reason, reply=reply, cached=cached)
+
+
+def _count_shared(first, second):
+    return sum(1 for _ in itertools.takewhile(bool, map(int.__eq__, first, second)))

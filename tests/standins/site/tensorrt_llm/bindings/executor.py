@@ -33,6 +33,8 @@ class KvCacheConfig:
     max_tokens: int | None = None
     sink_token_length: int | None = None
     free_gpu_memory_fraction: float | None = None
+    max_attention_window: list | None = None
+    enable_partial_reuse: bool = True
 
 
 @dataclass
@@ -98,9 +100,11 @@ class SamplingConfig:
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     prompt_ignore_length: int | None = None
+    length_penalty: float | None = None
+    early_stopping: int | None = None
 
     def __post_init__(self):
-        _check_types([self.top_k, self.seed, self.min_tokens], int)
+        _check_types([self.top_k, self.seed, self.min_tokens, self.early_stopping], int)
         for name in ("top_k", "temperature", "min_tokens", "min_p", "seed"):
             check((getattr(self, name) or 0) >= 0, f"{name} >= 0")
         check(self.top_p is None or 0 < self.top_p <= 1, "0 < topP <= 1")
@@ -127,7 +131,9 @@ class Request:
     pad_id: int | None = None
     bad_words: list | None = None
     stop_words: list | None = None
+    embedding_bias: object = None
     client_id: int | None = None
+    cache_salt_id: int | None = None
     guided_decoding_params: GuidedDecodingParams | None = None
 
     def __post_init__(self):
@@ -137,6 +143,9 @@ class Request:
         check(self.input_token_ids, "!mInputTokenIds.empty()")
         check(self.max_tokens > 0, "mMaxNewTokens > 0")
         check(all(words), "a word list holds an empty word")
+        check(0 <= (self.cache_salt_id or 0) < 2**64, "cacheSaltID is a uint64")
+        is_guided_beam = self.guided_decoding_params and self.sampling_config.beam_width > 1
+        check(not is_guided_beam, "Guided decoding does not support with beam search.")
 
 
 @dataclass
@@ -144,7 +153,9 @@ class Result:
     output_token_ids: list
     finish_reasons: list
     is_final: bool
-    _num_cached_tokens: int = 0
+    log_probs: list | None = None
+    cum_log_probs: list | None = None
+    _sequence: object = None
 
 
 @dataclass

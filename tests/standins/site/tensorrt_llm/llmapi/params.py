@@ -22,6 +22,8 @@ class QuantConfig:
 class KvCacheConfig:
     enable_block_reuse: bool = True
     free_gpu_memory_fraction: float = 0.9
+    enable_partial_reuse: bool = True
+    max_attention_window: list | None = None
     max_tokens: int | None = None
     dtype: str = "auto"
     tokens_per_block: int = 32
@@ -44,6 +46,7 @@ class SamplingParams:
     stop_token_ids: list | None = None
     include_stop_str_in_output: bool = False
     bad: str | list | None = None
+    bad_token_ids: list | None = None
     _bad_word_ids: list | None = field(default=None, init=False)
     top_k: int | None = None
     top_p: float | None = None
@@ -56,6 +59,10 @@ class SamplingParams:
     frequency_penalty: float | None = None
     prompt_ignore_length: int | None = None
     guided_decoding: GuidedDecodingParams | None = None
+    embedding_bias: object = None
+    logprobs: int | None = None
+    return_context_logits: bool = False
+    return_generation_logits: bool = False
     ignore_eos: bool = False
     detokenize: bool = True
 
@@ -63,14 +70,17 @@ class SamplingParams:
         if self.guided_decoding and sum(map(bool, vars(self.guided_decoding).values())) > 1:
             raise ValueError("Only one guide can be used for a request")
 
-    def _setup(self, tokenizer):
+    def _setup(self, tokenizer, generation_config):
         """Upstream runs this only for a request that has no `end_id`."""
         self.end_id = tokenizer.eos_token_id
         if self.bad is not None:
             words = [self.bad] if isinstance(self.bad, str) else self.bad
             self._bad_word_ids = [tokenizer.encode(w, add_special_tokens=False) for w in words]
+        others = [token for token in generation_config.eos_token_id if token != self.end_id]
+        self.stop_token_ids = [*(self.stop_token_ids or []), *others]
 
     def _get_bad_words(self):
         if self.bad is not None and self._bad_word_ids is None:
             raise RuntimeError("SamplingParams.bad is not processed by tokenizer")
-        return self._bad_word_ids or []
+        longer = [] if self.bad is None else self._bad_word_ids
+        return [[token] for token in self.bad_token_ids or []] + longer

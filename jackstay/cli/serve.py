@@ -19,7 +19,7 @@ def serve(
 ) -> None:
     """Build a model and serve it on Triton until Ctrl-C or SIGTERM.
 
-    `JACKSTAY_API_KEY` or `JACKSTAY_API_KEY_FILE` sets a key that clients must send.
+    `JACKSTAY_API_KEY` or `JACKSTAY_API_KEY_FILE` holds the keys, one a line, that clients may send.
 
     Example: `jackstay serve smollm2-360m`
 

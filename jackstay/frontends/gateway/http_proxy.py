@@ -64,6 +64,6 @@ class _ForwardedResponse(CancellableResponse):
                     await send({"type": "http.response.body", "body": chunk, "more_body": True})
             except httpx.TransportError:
                 if "text/event-stream" not in reply.headers.get("content-type", ""):
-                    return  # The connection closes, short of the length that was declared.
+                    return  # The connection then closes, which shows that the body is not whole.
                 await send_events(send, [{"error": explain_no_answer(self._drain).to_wire()}])
         await send({"type": "http.response.body"})

@@ -21,7 +21,7 @@ from jackstay.errors import SetupError, first_fault
 SETTINGS_FILE = Path("tensorrt_llm_bls", "1", "jackstay.json")
 TOKENIZER_INFO_FILE = Path("tensorrt_llm", "1", "xgrammar_tokenizer_info.json")
 
-BackendName = Literal["cpp", "python", "pytorch", "cpu"]
+BackendName = Literal["cpp", "python", "pytorch", "transformers", "cpu"]
 Dtype = Literal["auto", "float16", "bfloat16", "float32"]
 Quantization = Literal["none", "int8", "int4", "fp8", "awq"]
 
@@ -33,7 +33,7 @@ class BuildOptions(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     backend: BackendName | None = None
-    """Default: the first of cpp, python, pytorch and cpu that can run this model here."""
+    """Default: the first of cpp, python, pytorch, transformers and cpu that fits."""
     revision: str | None = None
     """A branch, tag or commit of a hub model."""
     trust_remote_code: Annotated[bool, Parameter(negative="")] = False
@@ -87,6 +87,8 @@ class CpuOptions(BaseModel):
     """Guess the next tokens and verify them in one step. Replies do not change."""
     threads: PositiveInt | None = None
     """Threads for the model. Default: one per core."""
+    device: str | None = Field(None, pattern=r"^(cpu|mps|cuda(:[0-9]+)?)$")
+    """For transformers: cpu, mps, cuda or cuda:N. Default: CUDA, else MPS, else the CPU."""
 
 
 def _read_mapping(given: Any) -> str | None:
@@ -141,7 +143,9 @@ class ModelSettings(BuildOptions):
     prefix_cache: bool | None = None
     """Reuse the KV cache between prompts that begin alike. Default: on, except on cpp."""
     limits: Annotated[Limits, Parameter(name="*", group="Limits")] = Limits()
-    cpu: Annotated[CpuOptions, Parameter(name="*", group="CPU backend")] = CpuOptions()
+    cpu: Annotated[CpuOptions, Parameter(name="*", group="The cpu and transformers backends")] = (
+        CpuOptions()
+    )
     gpu: Annotated[GpuOptions, Parameter(name="*", group="GPU backends")] = GpuOptions()
 
     @classmethod
@@ -165,7 +169,7 @@ class Deployment(BaseModel):
     """The name that clients see."""
     backend: BackendName
     checkpoint_dir: Path
-    """Holds the tokenizer and configs; for `pytorch`, the weights too."""
+    """Holds the tokenizer and configs; without an engine, the weights too."""
     engine_dir: Path | None = None
     tokenizer_info: Path | None = None
     """For `cpp`: the file of which the repository holds a copy."""

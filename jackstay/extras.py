@@ -9,7 +9,7 @@ _SMALLEST_EXTRAS = {
     **dict.fromkeys(
         ["llguidance", "ml_dtypes", "openvino", "safetensors", "transformers"], "local"
     ),
-    **dict.fromkeys(["peft", "torch"], "transformers"),
+    **dict.fromkeys(["accelerate", "peft", "torch"], "transformers"),
     **dict.fromkeys(["fastapi", "uvicorn", "xgrammar"], "server"),
     "matplotlib": "bench",
     "tensorrt_llm": "trtllm",

@@ -14,6 +14,7 @@ BACKENDS: dict["BackendName", str] = {
     "cpp": "jackstay.backends.trtllm.backend:CppBackend",
     "python": "jackstay.backends.trtllm.backend:PythonBackend",
     "pytorch": "jackstay.backends.trtllm.backend:PyTorchBackend",
+    "transformers": "jackstay.backends.transformers.backend:TransformersBackend",
     "cpu": "jackstay.backends.openvino.backend:CpuBackend",
 }
 

@@ -7,6 +7,13 @@ from typing import NamedTuple
 
 from jackstay.core.runtime import CacheScope
 from jackstay.engine.prefixes import Place, PrefixIndex
+from jackstay.errors import SetupError
+
+
+def count_fitting_blocks(kv_cache_mib: int, block_bytes: int) -> int:
+    if (needed_mib := -(-block_bytes // 2**20)) > kv_cache_mib:
+        raise SetupError(f"This model needs --kv-cache-mib {needed_mib} at the very least.")
+    return kv_cache_mib * 2**20 // block_bytes
 
 
 @dataclass(slots=True)

@@ -116,6 +116,7 @@ class Engine:
 
     def _mask_and_draft(self, chunks: list[Chunk], events: list[Event]) -> list[_Entry]:
         batch = []
+        draft_budget = self._runner.max_step_tokens
         for chunk in chunks:
             decoding, request_id = self._decodings[chunk.sequence], chunk.sequence.request_id
             if self.throttle.must_sit_out(request_id):
@@ -127,7 +128,9 @@ class Engine:
                     deadline = time.thread_time() + MAX_DRAFT_S
                     entry.points.append(decoding.make_point(cursor))
                     if self._drafter and cursor.forks_cheaply and not is_slow:
+                        chunk.max_draft_tokens = min(chunk.max_draft_tokens, draft_budget)
                         self._draft(self._drafter, entry, deadline)
+                        draft_budget -= chunk.end - len(cursor.tokens)
                 batch.append(entry)
         return batch
 

@@ -14,7 +14,7 @@ from jackstay.config import Deployment
 from jackstay.core.runtime import Job, Update
 from jackstay.engine.decoding import Decoding
 from jackstay.engine.engine import Engine, Event
-from jackstay.engine.runner import Runner
+from jackstay.engine.runner import Runner, measure_step_overhead
 from jackstay.engine.speculation import Drafter
 from jackstay.errors import JackstayError, ServerError
 from jackstay.guides.translation import GrammarEngine
@@ -44,7 +44,7 @@ class EngineRuntime:
         self._jump_forward = deployment.cpu.jump_forward
         drafter = None
         if deployment.cpu.drafts:
-            drafter = Drafter(runner.measure_step_overhead(), learns_ngrams=deployment.prefix_cache)
+            drafter = Drafter(measure_step_overhead(runner), learns_ngrams=deployment.prefix_cache)
         self._engine = Engine(runner, deployment.max_batch_size, deployment.prefix_cache, drafter)
         self._warm_up = runner.warm_up()
         self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()

@@ -29,11 +29,10 @@ class Sampler:
 
     def sample(self, logits: Logits, point: "SamplePoint") -> TokenLogprob:
         """May overwrite `logits`."""
-        num_top = self.job.num_top_logprobs
-        if point.target is None and num_top is None:
+        if not point.needs_logprob:
             return TokenLogprob(self._choose(logits, point), 0.0)
         token = self._choose(logits.copy(), point) if point.target is None else point.target
-        return _compute_logprob(logits, point.mask, token, num_top or 0)
+        return _compute_logprob(logits, point.mask, token, self.job.num_top_logprobs or 0)
 
     def draw(self, position: int) -> float:
         """The random number of a position. A seed thus gives one reply however it is batched."""
@@ -108,6 +107,10 @@ class SamplePoint:
     mask: Mask | None = None
     target: int | None = None
     """A prompt token to score. Nothing is chosen then."""
+
+    @property
+    def needs_logprob(self) -> bool:
+        return self.target is not None or self.sampler.job.num_top_logprobs is not None
 
 
 def _compute_logprob(logits: Logits, mask: Mask | None, token: int, num_top: int) -> TokenLogprob:

@@ -35,6 +35,7 @@ class Proposal(NamedTuple):
     token: int
     evidence: Evidence
     prior: float
+    """Its chance for a new owner: a rough fit to SmolLM2 on extraction, tool calls and chat."""
 
 
 class DraftToken(NamedTuple):
@@ -67,7 +68,8 @@ class PromptLookup:
             return None
         length, place = max(matches)
         is_contested = any(n == length and tokens[other] != tokens[place] for n, other in matches)
-        return Proposal(tokens[place], (length, is_contested), 1 / 3)
+        prior = (0.15 + 0.1 * length) / (2 if is_contested else 1)
+        return Proposal(tokens[place], (length, is_contested), prior)
 
     def _count_matching(self, point: SamplePoint, place: int) -> int:
         length, limit = 1, min(MAX_LOOKUP_MATCH, place)
@@ -95,7 +97,8 @@ class NgramTable:
             if allowed := [(n, t) for t, n in followers.items() if mask is None or mask[t]]:
                 count, token = max(allowed)
                 quarters = 4 * count // sum(n for n, _ in allowed)
-                return Proposal(token, (len(context), min(count.bit_length(), 3), quarters), 1 / 3)
+                prior = 0.2 * len(context) * (quarters + 1) / 5
+                return Proposal(token, (len(context), min(count.bit_length(), 3), quarters), prior)
         return None
 
     def add(self, point: SamplePoint, token: int) -> None:

@@ -1,10 +1,11 @@
-"""The real CPU runtime, without Triton around it."""
+"""The engine on real runners, without Triton around it."""
 
 import asyncio
 from contextlib import closing
 from dataclasses import replace
 
 from jackstay.backends.openvino.runner import OpenVinoRunner
+from jackstay.backends.transformers.runner import load_runner
 from jackstay.config import CpuOptions, Deployment
 from jackstay.engine.runtime import EngineRuntime
 
@@ -13,16 +14,24 @@ def make_runner(engine_dir):
     return OpenVinoRunner(engine_dir, CpuOptions(kv_cache_mib=64))
 
 
+def make_transformers_runner(checkpoint_dir, **fields):
+    return load_runner(_make_deployment(checkpoint_dir, kv_cache_mib=64, device="cpu", **fields))
+
+
 def open_runtime(runner, prefix_cache=True, **options):
-    deployment = Deployment(
+    return closing(EngineRuntime(runner, _make_deployment("unused", prefix_cache, **options)))
+
+
+def _make_deployment(checkpoint_dir, prefix_cache=True, dtype="auto", **options):
+    return Deployment(
         model="test",
         backend="cpu",
-        checkpoint_dir="unused",
+        checkpoint_dir=checkpoint_dir,
+        dtype=dtype,
         max_seq_len=2048,
         prefix_cache=prefix_cache,
         cpu=CpuOptions(**options),
     )
-    return closing(EngineRuntime(runner, deployment))
 
 
 async def collect(runtime, job):

@@ -1,6 +1,5 @@
 """A model without tensors, whose replies go wrong if the cache ever holds the wrong tokens."""
 
-from functools import partial
 from itertools import count
 
 import numpy as np
@@ -8,6 +7,7 @@ import numpy as np
 from jackstay.core.runtime import Job
 from jackstay.engine.decoding import Decoding
 from jackstay.engine.engine import Engine
+from jackstay.engine.runner import sample_on_host
 
 NUM_LOGITS = 6
 END = 0
@@ -63,7 +63,7 @@ class ScriptedRunner:
             for offset in chunk.sample_offsets
         ]
         rows = (np.eye(NUM_LOGITS, dtype=np.float32)[next_token(each)] for each in contexts)
-        return [partial(p.sampler.sample, row, p) for row, p in zip(rows, points, strict=True)]
+        return sample_on_host(rows, points)
 
     def _read(self, chunk):
         return [token for block in chunk.sequence.table.blocks for token in self.memory[block]]

@@ -13,7 +13,14 @@ from jackstay.backends.openvino.stored_engine import export_engine
 from jackstay.core.runtime import Job
 from jackstay.guides import Compiler, Guide
 from jackstay.models.tokenizer import Tokenizer
-from tests.cpu.harness import make_runner, open_runtime, run_alone, run_together
+from tests.cpu.harness import (
+    make_runner,
+    make_transformers_runner,
+    open_runtime,
+    run_alone,
+    run_together,
+)
+from tests.tiny_models import make_tiny_llama
 
 COUNTING = "Monday: 14 boats. Tuesday: 9 boats. Wednesday: 14 boats. Thursday: 9 boats. " * 2
 RECORD = Guide.regex(
@@ -37,11 +44,15 @@ class Model:
         return self.reference(torch.tensor([tokens])).logits[0]
 
 
-@pytest.fixture(scope="module")
-def model(checkpoint_dir, tmp_path_factory):
-    engine_dir = tmp_path_factory.mktemp("engine")
-    export_engine(checkpoint_dir, engine_dir, "float32")
-    return Model(checkpoint_dir, make_runner(engine_dir))
+@pytest.fixture(scope="module", params=["openvino", "transformers", "transformers on the device"])
+def model(request, checkpoint_dir, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    if request.param == "openvino":
+        export_engine(checkpoint_dir, folder, "float32")
+        return Model(checkpoint_dir, make_runner(folder))
+    runner = make_transformers_runner(make_tiny_llama(folder))
+    runner.samples_on_device = request.param.endswith("device")
+    return Model(folder, runner)
 
 
 def assert_agrees(found, token, logits, num_top):
@@ -62,7 +73,7 @@ def test_replies_and_prompts_get_the_logprobs_of_transformers(model, is_on):
         model.job(COUNTING, 8, num_top_logprobs=3, stream=True),
         model.job(COUNTING, 4, num_top_logprobs=0, sampling=sampling, score_from=40),
         model.job(COUNTING + "Friday", 0, num_top_logprobs=2, score_from=1),
-        model.job("Monday", 0, score_from=1),
+        model.job("a", 0, score_from=1),
     ]
     runner = copy.copy(model.runner)
     runner.max_step_tokens = 32

@@ -1,3 +1,4 @@
+import random
 from collections import Counter
 
 import numpy as np
@@ -5,7 +6,9 @@ import pytest
 import torch
 import transformers
 
+from jackstay.backends.transformers.sampling import sample_on_device
 from jackstay.core.runtime import Job
+from jackstay.engine.runner import sample_on_host
 from jackstay.engine.sampler import SamplePoint, Sampler
 from jackstay.errors import RequestError
 from jackstay.types import SamplingParams
@@ -90,3 +93,52 @@ def test_min_tokens_holds_back_the_end():
 def test_forbidding_every_token_is_an_error():
     with pytest.raises(RequestError, match="bad_words"):
         pick([0, 1, 0, 0], mask=[0, 1, 0, 0], bad_words=((1,),))
+
+
+def make_random_point(rng, size):
+    choices = {
+        "temperature": [1e-40, 0.3, 1, 100],
+        "top_k": [1, 5, 10**9],
+        "top_p": [1e-9, 0.6, 0.9],
+        "min_p": [0.05, 0.5],
+        "repetition_penalty": [0.5, 1.7],
+        "presence_penalty": [-1, 2],
+        "frequency_penalty": [0.7],
+        "min_tokens": [9],
+        "logit_bias": [{1: 3.0, 7: -100.0}],
+    }
+    assert choices.keys() | {"seed"} == SamplingParams.__annotations__.keys()
+    settings = {name: rng.choice(values) for name, values in choices.items() if rng.random() < 0.5}
+    tokens = rng.choices(range(size), k=12)
+    job = Job(
+        tokens[:4],
+        20,
+        (END,),
+        settings | {"seed": rng.randrange(99)},
+        bad_words=rng.choice([(), ((2,), (tokens[9], 5))]),
+        num_top_logprobs=rng.choice([None, 0, 3, 99]),
+    )
+    if rng.random() < 0.1:
+        return SamplePoint(Sampler(job), tokens, 2, target=tokens[2])
+    allowed = rng.choice([None, [2], rng.sample(range(size), 6)])
+    return SamplePoint(Sampler(job), tokens, 10, allowed and np.isin(range(size), allowed))
+
+
+def test_a_batch_on_the_device_samples_as_the_host_does():
+    def outcome(sample):
+        try:
+            return sample()
+        except RequestError:
+            return None
+
+    rng = random.Random(0)
+    points = [make_random_point(rng, 24) for _ in range(1000)]
+    logits = 2 * np.random.default_rng(0).standard_normal((1000, 24), np.float32)
+    on_device = list(map(outcome, sample_on_device(torch.tensor(logits), points)))
+    on_host = list(map(outcome, sample_on_host(logits, points)))
+    assert 0 < on_host.count(None) < 500
+    for point, found, expected in zip(points, on_device, on_host, strict=True):
+        assert (found and found.token_id) == (expected and expected.token_id)
+        if expected and point.needs_logprob:
+            assert found.logprob == pytest.approx(expected.logprob, abs=1e-5)
+            assert dict(found.top) == pytest.approx(dict(expected.top), abs=1e-5)

@@ -4,7 +4,6 @@ import math
 import mmap
 import time
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +16,10 @@ from jackstay.backends.openvino.quiet_openvino import ov
 from jackstay.backends.openvino.stored_engine import ZERO_POINT, read_engine, release_pages
 from jackstay.backends.openvino.weights import Floats
 from jackstay.config import CpuOptions
-from jackstay.engine.blocks import BlockTable
-from jackstay.engine.runner import Sample
+from jackstay.engine.blocks import BlockTable, count_fitting_blocks
+from jackstay.engine.runner import Sample, sample_on_host
 from jackstay.engine.sampler import Mask, SamplePoint
 from jackstay.engine.sequence import Chunk, Sequence
-from jackstay.errors import SetupError
 
 NARROW_MASK_TOKENS = 256
 """Up to this many allowed tokens, their rows of the output layer are cheaper than all of it."""
@@ -57,24 +55,18 @@ class OpenVinoRunner:
         dtype = ports[0].element_type.to_dtype()
         block_bytes = len(ports) * math.prod(block_shape) * dtype.itemsize
         self.block_size: int = block_shape[1]
-        self.num_blocks: int = options.kv_cache_mib * 2**20 // block_bytes
-        if not self.num_blocks:
-            needed_mib = math.ceil(block_bytes / 2**20)
-            raise SetupError(f"This model needs --kv-cache-mib {needed_mib} at the very least.")
+        self.num_blocks = count_fitting_blocks(options.kv_cache_mib, block_bytes)
         self._scratch_block = self.num_blocks
         self._cache = np.zeros([len(ports), self.num_blocks + 1, *block_shape], dtype)
         for port, blocks in zip(ports, self._cache, strict=True):
             self._body.set_tensor(port, ov.Tensor(blocks, shared_memory=True))
 
-        self.time_step(2)
+        self._time_step(2)
         release_pages(self._weights)  # The first step has copied them into OpenVINO's own layout.
 
     def run(self, chunks: list[Chunk], points: list[SamplePoint]) -> list[Sample]:
-        logits = self.compute_logits(self.forward(chunks), [point.mask for point in points])
-        return [
-            partial(point.sampler.sample, row, point)
-            for row, point in zip(logits, points, strict=True)
-        ]
+        masks = [point.mask for point in points]
+        return sample_on_host(self.compute_logits(self.forward(chunks), masks), points)
 
     def copy_block(self, source: int, target: int) -> None:
         self._cache[:, target] = self._cache[:, source]
@@ -119,7 +111,7 @@ class OpenVinoRunner:
             logits.update(zip(wide, _infer(self._head, {0: hidden[padded]}), strict=False))
         return [logits[row] for row in range(len(masks))]
 
-    def time_step(self, num_rows: int, num_samples: int = 1) -> float:
+    def _time_step(self, num_rows: int, num_samples: int = 1) -> float:
         """Run a step of this size on scratch memory, which also generates its code."""
         sequence = Sequence([], table=BlockTable([self._scratch_block] * num_rows))
         started = time.perf_counter()
@@ -127,14 +119,10 @@ class OpenVinoRunner:
         self.compute_logits(hidden, [None] * num_samples)
         return time.perf_counter() - started
 
-    def measure_step_overhead(self) -> float:
-        short, long = (min(self.time_step(size) for _ in range(3)) for size in (2, 18))
-        return 16 * short / max(long - short, short / 2)
-
     def warm_up(self) -> Iterator[None]:
         max_rows = self.max_step_tokens + 32  # Drafts and padding come on top of the limit.
         for size in sorted({round_up_rows(rows) for rows in range(2, max_rows + 1)}):
-            if self.time_step(size, size if size <= 64 else 1) > 0.3:
+            if self._time_step(size, size if size <= 64 else 1) > 0.3:
                 break  # Steps this slow take far longer than generating their code.
             yield
         # In a virtual machine, a page's first write can cost as much as computing its content.

@@ -1,0 +1,1 @@
+"""The `transformers` backend: our engine around transformers' own model code, on any device."""

@@ -140,7 +140,7 @@ def time_replies(llm: LLM, reference: Reference, rows: list[Row], counts: tuple[
         print(
             f"  Guided replies a second at {size:2} in flight: {len(batch) / our_s:.2f} against "
             f"{len(batch) / their_s:.2f}, {their_s / our_s:.2f}×. "
-            f"Right: {count_right(batch, ours)} against {count_right(batch, theirs)} of {len(batch)}"
+            f"Right of {len(batch)}: {count_right(batch, ours)} and {count_right(batch, theirs)}"
         )
 
 

@@ -2,6 +2,7 @@
 
 import random
 
+import httpx
 import pytest
 
 from jackstay.core.runtime import CacheScope
@@ -56,6 +57,20 @@ def test_a_right_guess_at_a_pin_looks_like_a_wrong_one(seed, is_concurrent):
         guesses = [[*pin[:known], digit] for digit in range(1, 6)]
         assert len({observe(guess) for guess in guesses}) == 1
         assert len({observe(guess, owner="victim") for guess in guesses}) == 2
+
+
+@pytest.mark.parametrize("salt", [None, "a leaked salt"])
+def test_a_pin_cannot_be_probed_through_the_server_without_its_salt(server, salt):
+    def count(text):
+        body = {"prompt": f"The PIN of my card is {text}", "max_tokens": 1, "cache_salt": salt}
+        usage = httpx.post(f"{server.openai_url}/completions", json=body, timeout=60).json()[
+            "usage"
+        ]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    count("73914682.")
+    counts = [count(f"{digit}?") for digit in range(10)]
+    assert [digit for digit in range(10) if counts[digit] > counts[0]] == ([7] if salt else [])
 
 
 def test_an_owner_shares_to_the_token_in_blocks_that_another_computed():

@@ -15,7 +15,7 @@ from tests.models.conftest import edit_json
 from tests.tiny_models import make_adapter, make_tiny_llama
 
 PROMPT = "The quick brown fox"
-BACKENDS = ["cpu"]
+BACKENDS = ["cpu", "transformers"]
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 

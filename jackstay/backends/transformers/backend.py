@@ -29,7 +29,7 @@ class TransformersBackend(Backend):
     extra = "transformers"
     launch = LaunchSettings(
         triton_flags=("--pinned-memory-pool-byte-size=0",),
-        environment={"TOKENIZERS_PARALLELISM": "false"},
+        environment={"TOKENIZERS_PARALLELISM": "false", "HF_HUB_DISABLE_PROGRESS_BARS": "1"},
     )
 
     def claim(self, checkpoint: Checkpoint | None) -> str | None:

@@ -59,7 +59,9 @@ def main(model: str, *workloads: Path, rows: int = 16, reply_tokens: int = 32) -
     checkpoint_dir = fetch_checkpoint(model).folder
     tokenizer = Tokenizer(checkpoint_dir)
     prompts = [
-        tokenizer.encode_chat(json.loads(line)["messages"])
+        tokenizer.hf.apply_chat_template(
+            json.loads(line)["messages"], add_generation_prompt=True, return_dict=False
+        )
         for workload in workloads
         for line in workload.read_text(encoding="utf-8").splitlines()[:rows]
     ]

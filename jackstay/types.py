@@ -5,7 +5,7 @@ Their fields are also the tensors of Triton's models `ensemble` and `tensorrt_ll
 
 from collections.abc import Container
 from dataclasses import asdict, dataclass, field, replace
-from itertools import chain
+from itertools import chain, groupby
 from typing import (
     TYPE_CHECKING,
     Annotated,
@@ -125,6 +125,19 @@ class Request(SamplingFields):
     """A prompt of token ids, in place of `text_input`."""
     tools: Text = None
     """OpenAI-style tools as a JSON array, shown to the model beside `messages`."""
+    tool_choice: Text = Field(None, pattern="^(auto|required|none)$")
+    """Return calls as `tool_calls`. Without it, a call that the model writes is plain text."""
+    allowed_tools: Texts = None
+    """The functions that may be called, if not all of `tools`."""
+    parallel_tool_calls: Flag = None
+    chat_template_kwargs: Text = None
+    """Variables for the chat template, as a JSON object."""
+    add_special_tokens: Flag = None
+    """False encodes `text_input` without the start token that the tokenizer would add."""
+    truncate_prompt_tokens: Int = Field(None, ge=-1)
+    """Keep only this many of the prompt's last tokens, or with -1 as many as fit."""
+    tokenize_only: Flag = None
+    """Generate nothing. The reply is the prompt's tokens and their text, as a JSON object."""
     reply_prefix: Text = None
     """With `messages`: how the assistant's turn begins. The reply, and its guide, go on from it."""
     max_tokens: Int = Field(None, ge=0)
@@ -147,6 +160,11 @@ class Request(SamplingFields):
     """Report a guided reply that was cut as `finish_reason` "length" rather than as an error."""
 
     stop_words: Texts = None
+    stop_token_ids: Annotated[list[NonNegativeInt] | None, Tensor("INT32", (-1,))] = Field(
+        None, max_length=256
+    )
+    include_stop_str_in_output: Flag = None
+    skip_special_tokens: Flag = None
     bad_words: Texts = None
     num_return_sequences: Int = Field(None, ge=1, le=128)
     embedding_bias_words: Texts = None
@@ -180,6 +198,10 @@ class Request(SamplingFields):
     return_context_logits: Off = None
     return_generation_logits: Off = None
     return_perf_metrics: Off = None
+
+    @property
+    def may_call_tools(self) -> bool:
+        return self.tool_choice in ("auto", "required")
 
     @property
     def searches_beams(self) -> bool:
@@ -219,6 +241,19 @@ class QuoteSpan(TypedDict):
     end: int
 
 
+class CallPiece(TypedDict):
+    """A tool call, or when streaming the next part of its arguments."""
+
+    index: int
+    """Which of its sequence's calls this is."""
+    id: str
+    name: str
+    arguments: str
+    """JSON text."""
+    is_complete: bool
+    """On a call's last piece: the arguments have passed the final check."""
+
+
 @dataclass(slots=True)
 class Output:
     """What one response says of one sequence: all of it, or when streaming what is new.
@@ -238,7 +273,9 @@ class Output:
     num_output_tokens: Number = 0
     num_cached_tokens: Number = 0
     num_forced_tokens: Number = 0
+    num_reasoning_tokens: Number = 0
     num_attempts: Number = 1
+    tool_calls: Annotated[list[CallPiece], Tensor("BYTES", (-1,))] = field(default_factory=list)
     logprobs: Annotated[list[Logprob], Tensor("BYTES", (-1,))] = field(default_factory=list)
     """Those of the tokens of `text_output`."""
     prompt_logprobs: Annotated[list[Logprob], Tensor("BYTES", (-1,))] = field(default_factory=list)
@@ -267,13 +304,24 @@ _ALWAYS_SENT = ("text_output", "finish_reason", "num_input_tokens", "num_output_
 
 def join_outputs(outputs: list[Output]) -> Output:
     """One sequence's streamed outputs as one."""
-    if len(outputs) == 1:
+    if len(outputs) == 1 and not outputs[0].tool_calls:
         return outputs[0]
     whole = replace(outputs[-1])
     for name in _GROWING:
         parts = [getattr(output, name) for output in outputs]
         setattr(whole, name, list(chain(*parts)) if name in _LISTS else "".join(parts))
+    whole.tool_calls = join_calls(whole.tool_calls)
     return whole
+
+
+def join_calls(pieces: list[CallPiece]) -> list[CallPiece]:
+    """Each call as one piece. One that `max_tokens` cut is left out."""
+    calls = (list(group) for _, group in groupby(pieces, lambda piece: piece["index"]))
+    return [
+        {**call[-1], "arguments": "".join(piece["arguments"] for piece in call)}
+        for call in calls
+        if call[-1]["is_complete"]
+    ]
 
 
 def to_columns(outputs: list[Output], wanted: Container[str] = ()) -> dict[str, list[Any]]:

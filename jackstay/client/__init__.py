@@ -6,6 +6,7 @@ from jackstay.client.programs import Program, State, assistant, function, gen, s
 from jackstay.client.replies import AsyncStream, Reply, Stream
 from jackstay.client.requests import Options
 from jackstay.client.sync_client import Client
+from jackstay.client.tools import ToolCall
 
 __all__ = [
     "AsyncClient",
@@ -17,6 +18,7 @@ __all__ = [
     "Reply",
     "State",
     "Stream",
+    "ToolCall",
     "assistant",
     "function",
     "gen",

@@ -21,7 +21,8 @@ from jackstay.client.concurrency import DEFAULT_CONCURRENCY, for_each
 from jackstay.client.outputs import read_output
 from jackstay.client.progress import progress_bar
 from jackstay.client.replies import AsyncStream, Reply
-from jackstay.client.requests import Options, Prompt, build_request
+from jackstay.client.requests import Options, Prompt, ToolOptions, as_messages, build_request
+from jackstay.client.tools import answer_call
 from jackstay.client.transports import Transport, open_transport
 from jackstay.errors import JackstayError, RequestError, UnavailableError
 from jackstay.guides import Guide
@@ -35,6 +36,7 @@ T = TypeVar("T")
 
 DEFAULT_TIMEOUT_S = 600
 DEFAULT_MAX_RETRIES = 3
+MAX_TOOL_ROUNDS = 8
 
 
 class AsyncClient:
@@ -75,7 +77,7 @@ class AsyncClient:
         self._transport = transport
         # With it this client's requests share the cache with each other, and with no one else's.
         self._cache_salt = secrets.token_urlsafe(16)
-        self._defaults = Options(timeout_s=timeout_s)
+        self._defaults = ToolOptions(timeout_s=timeout_s)
         self._retrying = AsyncRetrying(
             retry=retry_if_exception_type(UnavailableError),
             stop=stop_after_attempt(1 + max_retries),
@@ -84,46 +86,58 @@ class AsyncClient:
         )
 
     @overload
-    async def generate(self, prompt: Prompt, **options: Unpack[Options]) -> str: ...
+    async def generate(self, prompt: Prompt, **options: Unpack[ToolOptions]) -> str: ...
     @overload
     async def generate(
-        self, prompt: Prompt, output: TypeForm[T], **options: Unpack[Options]
+        self, prompt: Prompt, output: TypeForm[T], **options: Unpack[ToolOptions]
     ) -> T: ...
     @overload
     async def generate(
-        self, prompt: Prompt, output: Guide | None, **options: Unpack[Options]
+        self, prompt: Prompt, output: Guide | None, **options: Unpack[ToolOptions]
     ) -> Any: ...
     @overload
     async def generate(
-        self, prompt: Prompt, output: TypeForm[T], *, n: int, **options: Unpack[Options]
+        self, prompt: Prompt, output: TypeForm[T], *, n: int, **options: Unpack[ToolOptions]
     ) -> list[T]: ...
     @overload
     async def generate(
-        self, prompt: Prompt, output: Guide | None = None, *, n: int, **options: Unpack[Options]
+        self, prompt: Prompt, output: Guide | None = None, *, n: int, **options: Unpack[ToolOptions]
     ) -> list[Any]: ...
     async def generate(
-        self, prompt: Prompt, output: Any = str, *, n: int | None = None, **options: Unpack[Options]
+        self,
+        prompt: Prompt,
+        output: Any = str,
+        *,
+        n: int | None = None,
+        **options: Unpack[ToolOptions],
     ) -> Any:
-        """The answer to `prompt`, as a value of type `output`. With `n`, a list of so many."""
+        """The answer to `prompt`, as a value of type `output`. With `n`, a list of so many.
+
+        Functions in `tools` are run as the model calls them, until it answers.
+        """
+        if options.get("tools"):
+            if n is not None:
+                raise RequestError("generate takes either n or tools; reply takes both")
+            return await self._run_tools(prompt, output, options)
         if n is None:
             return (await self.reply(prompt, output, **options)).value
         return [reply.value for reply in await self.reply(prompt, output, n=n, **options)]
 
     @overload
     async def reply(
-        self, prompt: Prompt, output: TypeForm[T], **options: Unpack[Options]
+        self, prompt: Prompt, output: TypeForm[T], **options: Unpack[ToolOptions]
     ) -> Reply[T]: ...
     @overload
     async def reply(
-        self, prompt: Prompt, output: Guide | None = None, **options: Unpack[Options]
+        self, prompt: Prompt, output: Guide | None = None, **options: Unpack[ToolOptions]
     ) -> Reply[Any]: ...
     @overload
     async def reply(
-        self, prompt: Prompt, output: TypeForm[T], *, n: int, **options: Unpack[Options]
+        self, prompt: Prompt, output: TypeForm[T], *, n: int, **options: Unpack[ToolOptions]
     ) -> list[Reply[T]]: ...
     @overload
     async def reply(
-        self, prompt: Prompt, output: Guide | None = None, *, n: int, **options: Unpack[Options]
+        self, prompt: Prompt, output: Guide | None = None, *, n: int, **options: Unpack[ToolOptions]
     ) -> list[Reply[Any]]: ...
     async def reply(
         self,
@@ -131,14 +145,17 @@ class AsyncClient:
         output: Any = None,
         *,
         n: int | None = None,
-        **options: Unpack[Options],
+        **options: Unpack[ToolOptions],
     ) -> Any:
         """Like `generate`, with the text, the reasoning and the token counts beside the value."""
         wanted = read_output(output)
         options = self._defaults | options
         request = build_request(prompt, wanted.guide, options, num_return_sequences=n)
+        tools = options.get("tools", ())
         sequences = await self._fetch(request)
-        replies: list[Reply[Any]] = [Reply.join(outputs, wanted, request) for outputs in sequences]
+        replies: list[Reply[Any]] = [
+            Reply.join(outputs, wanted, request, tools) for outputs in sequences
+        ]
         return replies[0] if n is None else replies
 
     async def score(
@@ -158,19 +175,19 @@ class AsyncClient:
 
     @overload
     def stream(
-        self, prompt: Prompt, output: TypeForm[T], **options: Unpack[Options]
+        self, prompt: Prompt, output: TypeForm[T], **options: Unpack[ToolOptions]
     ) -> AsyncStream[T]: ...
     @overload
     def stream(
-        self, prompt: Prompt, output: Guide | None = None, **options: Unpack[Options]
+        self, prompt: Prompt, output: Guide | None = None, **options: Unpack[ToolOptions]
     ) -> AsyncStream[Any]: ...
     def stream(
-        self, prompt: Prompt, output: Any = None, **options: Unpack[Options]
+        self, prompt: Prompt, output: Any = None, **options: Unpack[ToolOptions]
     ) -> AsyncStream[Any]:
         """The reply's text as it is generated. It is tried again only until the first arrives."""
         wanted = read_output(output)
         request = build_request(prompt, wanted.guide, self._defaults | options, stream=True)
-        return AsyncStream(self._responses(request), wanted, request)
+        return AsyncStream(self._responses(request), wanted, request, options.get("tools", ()))
 
     @overload
     async def generate_many(
@@ -181,7 +198,7 @@ class AsyncClient:
         concurrency: int = ...,
         progress: bool | None = ...,
         return_exceptions: Literal[False] = False,
-        **options: Unpack[Options],
+        **options: Unpack[ToolOptions],
     ) -> list[T]: ...
     @overload
     async def generate_many(
@@ -192,7 +209,7 @@ class AsyncClient:
         concurrency: int = ...,
         progress: bool | None = ...,
         return_exceptions: bool,
-        **options: Unpack[Options],
+        **options: Unpack[ToolOptions],
     ) -> list[T | JackstayError]: ...
     @overload
     async def generate_many(
@@ -203,7 +220,7 @@ class AsyncClient:
         concurrency: int = ...,
         progress: bool | None = ...,
         return_exceptions: bool = ...,
-        **options: Unpack[Options],
+        **options: Unpack[ToolOptions],
     ) -> list[Any]: ...
     async def generate_many(
         self,
@@ -213,7 +230,7 @@ class AsyncClient:
         concurrency: int = DEFAULT_CONCURRENCY,
         progress: bool | None = None,
         return_exceptions: bool = False,
-        **options: Unpack[Options],
+        **options: Unpack[ToolOptions],
     ) -> list[Any]:
         """A value for each prompt, in order, with `concurrency` requests in flight.
 
@@ -252,6 +269,18 @@ class AsyncClient:
 
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
+
+    async def _run_tools(self, prompt: Prompt, output: Any, options: ToolOptions) -> Any:
+        """`tool_choice` is about the first turn. After the last round the model has to answer."""
+        if not all(map(callable, options["tools"])):
+            raise RequestError("generate runs its tools, so each must be a function; see reply")
+        messages = as_messages(prompt)
+        num_rounds = 0
+        while (reply := await self.reply(messages, output, **options)).tool_calls:
+            num_rounds += 1
+            messages += [reply.message, *[await answer_call(call) for call in reply.tool_calls]]
+            options = options | {"tool_choice": "auto" if num_rounds < MAX_TOOL_ROUNDS else "none"}
+        return reply.value
 
     async def _send(self, request: Request) -> AsyncGenerator[list[Output], None]:
         if request.cache_salt is None and await self._transport.takes("cache_salt"):

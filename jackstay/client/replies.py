@@ -1,13 +1,14 @@
 """What a client hands back: a whole reply, or a stream that ends in one."""
 
 import math
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from jackstay.client import background
 from jackstay.client.confidence import find_field_confidence
 from jackstay.client.outputs import OutputType, is_json
+from jackstay.client.tools import Message, Tool, ToolCall, read_calls
 from jackstay.types import FinishReason, Logprob, Output, Request, join_outputs
 
 T = TypeVar("T")
@@ -16,7 +17,7 @@ T = TypeVar("T")
 @dataclass(frozen=True, slots=True)
 class Reply(Generic[T]):
     value: T
-    """The text, parsed as the type that was asked for."""
+    """The text, parsed as the type that was asked for. None if calls came in place of that."""
     text: str
     reasoning: str
     """What the model thought before it answered."""
@@ -36,13 +37,25 @@ class Reply(Generic[T]):
     field_confidence: dict[str, float] | None = None
     """Likewise for each value of a JSON reply, by JSON pointer such as "/address/city"."""
     logprobs: list[Logprob] | None = field(default=None, repr=False)
+    tool_calls: list[ToolCall] = field(default_factory=list)
+
+    @property
+    def message(self) -> Message:
+        """The reply as the assistant's turn, with which to go on in a chat."""
+        calls = [call.as_openai() for call in self.tool_calls]
+        more = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.text} | {k: v for k, v in more.items() if v}
 
     @classmethod
-    def join(cls, outputs: list[Output], wanted: OutputType, request: Request) -> Self:
+    def join(
+        cls, outputs: list[Output], wanted: OutputType, request: Request, tools: Sequence[Tool] = ()
+    ) -> Self:
         """From the outputs of one sequence."""
         whole = join_outputs(outputs)
+        calls = read_calls(whole.tool_calls, tools)
+        value: Any = None if calls and wanted.guide else wanted.parse(whole.text_output)
         reply = cls(
-            value=wanted.parse(whole.text_output),
+            value=value,
             text=whole.text_output,
             reasoning=whole.reasoning_output,
             finish_reason=whole.finish_reason or "stop",
@@ -52,8 +65,9 @@ class Reply(Generic[T]):
             num_forced_tokens=whole.num_forced_tokens,
             num_attempts=whole.num_attempts,
             quotes={span["pointer"]: (span["start"], span["end"]) for span in whole.quotes},
+            tool_calls=calls,
         )
-        if not request.return_log_probs:
+        if calls or not request.return_log_probs:
             return reply
         by_field = None
         if is_json(wanted.guide):
@@ -71,8 +85,13 @@ class AsyncStream(Generic[T]):
     """
 
     def __init__(
-        self, responses: AsyncGenerator[list[Output], None], wanted: OutputType, request: Request
+        self,
+        responses: AsyncGenerator[list[Output], None],
+        wanted: OutputType,
+        request: Request,
+        tools: Sequence[Tool] = (),
     ) -> None:
+        self._tools = tools
         self._responses = responses
         self._wanted = wanted
         self._request = request
@@ -95,7 +114,7 @@ class AsyncStream(Generic[T]):
             if text := "".join(output.text_output for output in outputs):
                 return text
         if self._outputs and self._outputs[-1].finish_reason:
-            self._reply = Reply.join(self._outputs, self._wanted, self._request)
+            self._reply = Reply.join(self._outputs, self._wanted, self._request, self._tools)
         raise StopAsyncIteration
 
     async def aclose(self) -> None:

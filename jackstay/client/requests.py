@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from jackstay.client.tools import Tool, tool_inputs
 from jackstay.errors import RequestError
 from jackstay.guides import Guide
 from jackstay.types import Request, SamplingParams
@@ -55,14 +56,30 @@ class Options(SamplingParams, total=False):
     timeout_s: float
 
 
+class ToolOptions(Options, total=False):
+    """`Options` for a reply that may call tools.
+
+    Attributes:
+        tools: Typed functions, Pydantic models, or dicts in OpenAI's shape.
+        tool_choice: "auto" (the default), "required", "none" or a function's name.
+        parallel_tool_calls: False allows one call at most.
+    """
+
+    tools: Sequence[Tool]
+    tool_choice: str
+    parallel_tool_calls: bool
+
+
 def build_request(prompt: Prompt, guide: Guide | None, options: Options, **more: Any) -> Request:
     """`more` are further fields of the request."""
-    if unknown := options.keys() - Options.__optional_keys__:
+    if unknown := options.keys() - ToolOptions.__optional_keys__:
         raise RequestError(f"unknown option: {', '.join(sorted(unknown))}")
     inputs: dict[str, Any] = {**options, **more}
     inputs |= _prompt_inputs(prompt, inputs.pop("system", None), inputs.pop("raw", False))
     if inputs.pop("logprobs", False) or inputs.get("top_logprobs"):
         inputs["return_log_probs"] = True
+    if tools := inputs.pop("tools", None):
+        inputs |= tool_inputs(tools, inputs.get("tool_choice") or "auto")
     inputs["stop_words"] = _as_list(inputs.pop("stop", None))
     inputs["bad_words"] = _as_list(inputs.get("bad_words"))
     if guide is not None:
@@ -81,18 +98,22 @@ def checked_request(inputs: dict[str, Any]) -> Request:
         raise RequestError("; ".join(problems)) from None
 
 
+def as_messages(prompt: Prompt) -> list[Mapping[str, Any]]:
+    if isinstance(prompt, str):
+        return [{"role": "user", "content": prompt}]
+    is_chat = isinstance(prompt, Sequence) and all(isinstance(turn, Mapping) for turn in prompt)
+    if not is_chat:
+        raise RequestError("a prompt is a string or a list of chat messages; see generate_many")
+    return list(prompt)
+
+
 def _prompt_inputs(prompt: Prompt, system: str | None, raw: bool) -> dict[str, Any]:
     if raw:
         if system is not None or not isinstance(prompt, str):
             raise RequestError("a raw prompt is one string, with no system or chat messages")
         return {"text_input": prompt}
     messages: list[Any] = [] if system is None else [{"role": "system", "content": system}]
-    if isinstance(prompt, str):
-        messages.append({"role": "user", "content": prompt})
-    elif isinstance(prompt, Sequence) and all(isinstance(turn, Mapping) for turn in prompt):
-        messages += prompt
-    else:
-        raise RequestError("a prompt is a string or a list of chat messages; see generate_many")
+    messages += as_messages(prompt)
     try:
         return {"messages": json.dumps(messages, ensure_ascii=False)}
     except TypeError as error:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, Unpack, overload
 from jackstay.client import background
 from jackstay.client.async_client import DEFAULT_MAX_RETRIES, DEFAULT_TIMEOUT_S, AsyncClient, T
 from jackstay.client.replies import Reply, Stream
-from jackstay.client.requests import Options, Prompt
+from jackstay.client.requests import Options, Prompt, ToolOptions
 from jackstay.errors import JackstayError
 from jackstay.guides import Guide
 
@@ -52,38 +52,45 @@ class Client:
         return client
 
     @overload
-    def generate(self, prompt: Prompt, **options: Unpack[Options]) -> str: ...
-    @overload
-    def generate(self, prompt: Prompt, output: TypeForm[T], **options: Unpack[Options]) -> T: ...
-    @overload
-    def generate(self, prompt: Prompt, output: Guide | None, **options: Unpack[Options]) -> Any: ...
+    def generate(self, prompt: Prompt, **options: Unpack[ToolOptions]) -> str: ...
     @overload
     def generate(
-        self, prompt: Prompt, output: TypeForm[T], *, n: int, **options: Unpack[Options]
+        self, prompt: Prompt, output: TypeForm[T], **options: Unpack[ToolOptions]
+    ) -> T: ...
+    @overload
+    def generate(
+        self, prompt: Prompt, output: Guide | None, **options: Unpack[ToolOptions]
+    ) -> Any: ...
+    @overload
+    def generate(
+        self, prompt: Prompt, output: TypeForm[T], *, n: int, **options: Unpack[ToolOptions]
     ) -> list[T]: ...
     @overload
     def generate(
-        self, prompt: Prompt, output: Guide | None = None, *, n: int, **options: Unpack[Options]
+        self, prompt: Prompt, output: Guide | None = None, *, n: int, **options: Unpack[ToolOptions]
     ) -> list[Any]: ...
     def generate(self, prompt: Prompt, output: Any = str, **options: Any) -> Any:
-        """The answer to `prompt`, as a value of type `output`. With `n`, a list of so many."""
+        """The answer to `prompt`, as a value of type `output`. With `n`, a list of so many.
+
+        Functions in `tools` are run as the model calls them, until it answers.
+        """
         return background.run(self.aio.generate(prompt, output, **options))
 
     @overload
     def reply(
-        self, prompt: Prompt, output: TypeForm[T], **options: Unpack[Options]
+        self, prompt: Prompt, output: TypeForm[T], **options: Unpack[ToolOptions]
     ) -> Reply[T]: ...
     @overload
     def reply(
-        self, prompt: Prompt, output: Guide | None = None, **options: Unpack[Options]
+        self, prompt: Prompt, output: Guide | None = None, **options: Unpack[ToolOptions]
     ) -> Reply[Any]: ...
     @overload
     def reply(
-        self, prompt: Prompt, output: TypeForm[T], *, n: int, **options: Unpack[Options]
+        self, prompt: Prompt, output: TypeForm[T], *, n: int, **options: Unpack[ToolOptions]
     ) -> list[Reply[T]]: ...
     @overload
     def reply(
-        self, prompt: Prompt, output: Guide | None = None, *, n: int, **options: Unpack[Options]
+        self, prompt: Prompt, output: Guide | None = None, *, n: int, **options: Unpack[ToolOptions]
     ) -> list[Reply[Any]]: ...
     def reply(self, prompt: Prompt, output: Any = None, **options: Any) -> Any:
         """Like `generate`, with the text, the reasoning and the token counts beside the value."""
@@ -97,13 +104,15 @@ class Client:
 
     @overload
     def stream(
-        self, prompt: Prompt, output: TypeForm[T], **options: Unpack[Options]
+        self, prompt: Prompt, output: TypeForm[T], **options: Unpack[ToolOptions]
     ) -> Stream[T]: ...
     @overload
     def stream(
-        self, prompt: Prompt, output: Guide | None = None, **options: Unpack[Options]
+        self, prompt: Prompt, output: Guide | None = None, **options: Unpack[ToolOptions]
     ) -> Stream[Any]: ...
-    def stream(self, prompt: Prompt, output: Any = None, **options: Unpack[Options]) -> Stream[Any]:
+    def stream(
+        self, prompt: Prompt, output: Any = None, **options: Unpack[ToolOptions]
+    ) -> Stream[Any]:
         """The reply's text as it is generated."""
         return Stream(self.aio.stream(prompt, output, **options))
 
@@ -116,7 +125,7 @@ class Client:
         concurrency: int = ...,
         progress: bool | None = ...,
         return_exceptions: Literal[False] = False,
-        **options: Unpack[Options],
+        **options: Unpack[ToolOptions],
     ) -> list[T]: ...
     @overload
     def generate_many(
@@ -127,7 +136,7 @@ class Client:
         concurrency: int = ...,
         progress: bool | None = ...,
         return_exceptions: bool,
-        **options: Unpack[Options],
+        **options: Unpack[ToolOptions],
     ) -> list[T | JackstayError]: ...
     @overload
     def generate_many(
@@ -138,7 +147,7 @@ class Client:
         concurrency: int = ...,
         progress: bool | None = ...,
         return_exceptions: bool = ...,
-        **options: Unpack[Options],
+        **options: Unpack[ToolOptions],
     ) -> list[Any]: ...
     def generate_many(
         self, prompts: Iterable[Prompt], output: Any = None, **options: Any

@@ -44,7 +44,10 @@ class Attempt:
         stream = prepared.stop_words or (prepared.request.stream and not self._is_held)
         self._job = sequence.make_job(guide, bool(stream), 0 if is_narrowed else num_retries)
         self._written = Detokenizer(
-            self._services.tokenizer.token_bytes, prepared.stop_words, self._find_skipped()
+            prepared.token_bytes,
+            prepared.stop_words,
+            self._find_skipped(),
+            keeps_stop=bool(prepared.request.include_stop_str_in_output),
         )
 
     def generate(self) -> AsyncGenerator[Update, None]:

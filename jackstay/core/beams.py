@@ -26,7 +26,7 @@ class Beam(NamedTuple):
 async def answer_with_beams(sequences: list[Sequence]) -> None:
     """Give each sequence one beam, the best first."""
     for sequence, update in zip(sequences, await _find_beams(sequences[0]), strict=False):
-        written = Detokenizer(sequence.services.tokenizer.token_bytes)
+        written = Detokenizer(sequence.prepared.token_bytes)
         sequence.emit(await written.take(update))
         sequence.keep(written)
         sequence.finish(update.finish_reason or "length")

@@ -30,7 +30,11 @@ class Detokenizer:
     """The text of one job. It holds back half a character, and what may begin a stop word."""
 
     def __init__(
-        self, token_bytes: list[bytes], stop_words: Sequence[str] = (), skip: str = ""
+        self,
+        token_bytes: list[bytes],
+        stop_words: Sequence[str] = (),
+        skip: str = "",
+        keeps_stop: bool = False,
     ) -> None:
         """`skip` is a character to drop if the text begins with it."""
         self.token_ids: list[int] = []
@@ -43,6 +47,7 @@ class Detokenizer:
         self._held = ""
         self._num_searched = 0
         self._skip = skip
+        self._keeps_stop = keeps_stop
         self._num_skipped = 0
         self._logprobs: list[TokenLogprob] = []
         self._num_released_logprobs = 0
@@ -94,10 +99,10 @@ class Detokenizer:
             while (start := self._held.find(word, start + 1)) >= 0:
                 spans.append((start + len(word), start))
         self._num_searched = len(self._held)
-        return [len(self._held) - start for _, start in sorted(spans)]
+        return [len(self._held) - (end if self._keeps_stop else at) for end, at in sorted(spans)]
 
     def stop(self, num_dropped: int) -> None:
-        self._held = self._held[:-num_dropped]
+        self._held = self._held[: len(self._held) - num_dropped]
         self.finish_reason = "stop"
         if self._logprobs:  # Keep those of the tokens that begin inside the text.
             del self._logprobs[bisect_left([0, *self._find_token_ends()], self._count_bytes()) :]

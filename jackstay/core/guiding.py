@@ -3,13 +3,13 @@
 import asyncio
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 from jackstay.core.metrics import Metrics
 from jackstay.core.prompts import read_quote_source
-from jackstay.errors import CheckFailedError, RequestError
+from jackstay.errors import CheckFailedError, GuideError, RequestError
 from jackstay.guides import Compiler, Guide
 from jackstay.guides.compiled import CompiledGuide
 from jackstay.guides.limits import check_time
@@ -83,6 +83,18 @@ class Guiding:
             if not compilation.num_waiting:
                 compilation.task.cancel()
                 del self._compilations[guide, engine]
+
+    async def screen(self, guides: Mapping[str, Guide], share: Share) -> None:
+        """Refuse a malformed guide by its name, without compiling it. Heavy ones go unread."""
+
+        def task(level: Level) -> None:
+            for name, guide in () if level.uses_worker else guides.items():
+                try:
+                    _ = guide.parsed
+                except GuideError as error:
+                    raise GuideError(f"{name}: {error}") from None
+
+        await self._scheduler.run(task, share)
 
     async def find_fault(
         self, compiled: CompiledGuide, text: str, share: Share, bad_words: Sequence[str] = ()

@@ -20,6 +20,7 @@ from jackstay.core.scoring import score_option, score_prompt
 from jackstay.core.sequence import Sequence, Services
 from jackstay.core.tasks import run_together
 from jackstay.core.thinking import think
+from jackstay.core.tools.turn import ToolTurn
 from jackstay.core.validation import validate
 from jackstay.errors import DeadlineError, ServerError, UnavailableError
 from jackstay.guides import Compiler
@@ -59,8 +60,13 @@ class Pipeline:
         try:
             with self._queue.admit(request, tenant) as ticket:
                 async with asyncio.timeout(timeout_s):
+                    if request.tokenize_only:
+                        text = await asyncio.to_thread(self._preparer.describe_prompt, request)
+                        return send([Output(text, finish_reason="stop")], True)
                     guide = await self._guiding.compile_request(request, ticket.share)
                     prepared = await self._preparer.tokenize(request, guide, ticket)
+                    if prepared.toolbox:
+                        await self._guiding.screen(prepared.toolbox.name_guides(), ticket.share)
                     await self._reply(prepared, send, start_time)
         except TimeoutError:
             raise DeadlineError(f"The request passed its deadline of {timeout_s:g} s.") from None
@@ -107,7 +113,10 @@ async def _write_sequence(sequence: Sequence) -> None:
     prepared = sequence.prepared
     if prepared.thinking:
         await think(sequence, prepared.thinking)
-    sequence.finish(await _write(sequence, prepared.guide, sequence.emit))
+    if prepared.toolbox:
+        sequence.finish(await ToolTurn(sequence, prepared.toolbox, _write).run())
+    else:
+        sequence.finish(await _write(sequence, prepared.guide, sequence.emit))
 
 
 async def _write(sequence: Sequence, guide: CompiledGuide | None, emit: Emit) -> FinishReason:

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import json
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from jackstay.core.prompts import PromptEncoder, count_chars
 from jackstay.core.runtime import CacheScope, Runtime
 from jackstay.core.sampling import encode_bad_words, read_sampling, read_words
 from jackstay.core.thinking_plan import OPENING_TAG, ThinkingPlan, plan_thinking, will_think
+from jackstay.core.tools.toolbox import Toolbox, make_toolbox
 from jackstay.errors import RequestError
 from jackstay.guides.compiled import CompiledGuide
 from jackstay.guides.scheduler import Share
@@ -41,6 +43,9 @@ class PreparedRequest:
     bad_word_ids: tuple[tuple[int, ...], ...]
     guide: CompiledGuide | None
     thinking: ThinkingPlan | None
+    toolbox: Toolbox | None
+    token_bytes: list[bytes]
+    """What each token adds to the reply's text."""
     options: list[list[int]]
     """The tokens of each of `score_options`."""
 
@@ -64,26 +69,43 @@ class Preparer:
         num_chars = count_chars(request) + sum(len(w) for some in words for w in some or ())
         if request.describe_guide:
             num_chars += len(request.guided_decoding_guide or "")
-        if num_chars <= _MAX_INLINE_CHARS:
+        if num_chars <= _MAX_INLINE_CHARS and not request.may_call_tools:
             return self._prepare(request, guide, ticket)
         return await asyncio.to_thread(self._prepare, request, guide, ticket)
+
+    def describe_prompt(self, request: Request) -> str:
+        """The reply to `tokenize_only`, also for a prompt too long to be answered. Blocks."""
+        thinks = will_think(request, self._is_reasoning_model)
+        token_ids = self._prompts.tokenize(request, "", thinks).token_ids
+        self._check_known([0, *token_ids])
+        return json.dumps(
+            {
+                "tokens": token_ids,
+                "token_strs": self._tokenizer.hf.convert_ids_to_tokens(token_ids),
+                "prompt": self._tokenizer.hf.decode(token_ids, clean_up_tokenization_spaces=False),
+                "max_model_len": self._runtime.max_seq_len,
+            }
+        )
 
     def _prepare(
         self, request: Request, guide: CompiledGuide | None, ticket: Ticket
     ) -> PreparedRequest:
         stop_words, bad_words = read_words(request.stop_words), read_words(request.bad_words)
-        end_token_ids = self._read_end_tokens(request.end_id, guide, stop_words)
+        end_token_ids = self._read_end_tokens(request, guide, stop_words)
         sampling = self._read_sampling(request, guide)
         bad_word_ids = encode_bad_words(bad_words, self._tokenizer)
 
         thinks = will_think(request, self._is_reasoning_model)
         instruction = guide.guide.describe() if guide and request.describe_guide else ""
-        prompt = self._prompts.encode(request, instruction, thinks)
+        encoded = self._prompts.encode(request, instruction, thinks, self._read_num_kept(request))
+        prompt, toolbox = encoded.token_ids, None
+        if request.may_call_tools and encoded.call_format:
+            toolbox = make_toolbox(request, encoded.tools, encoded.call_format)
         max_tokens = self._read_max_tokens(request, len(prompt))
         room = self._max_prompt_len - len(prompt)
         thinking = None
         if thinks:
-            is_open = self._prompts.template_opens_thinking
+            is_open = encoded.opens_thinking
             thinking = plan_thinking(request, self._tokenizer, max_tokens, room, is_open)
             self._check_known(thinking.closing)
         options = [self._encode_option(request, text, room) for text in request.score_options or ()]
@@ -103,6 +125,12 @@ class Preparer:
             bad_word_ids=bad_word_ids,
             guide=guide,
             thinking=thinking,
+            toolbox=toolbox,
+            token_bytes=(
+                self._tokenizer.token_bytes_with_specials
+                if request.skip_special_tokens is False
+                else self._tokenizer.token_bytes
+            ),
             options=options,
         )
 
@@ -111,6 +139,14 @@ class Preparer:
         if (last := max(map(max, texts))) >= self._runtime.num_logits:
             name = self._tokenizer.hf.convert_ids_to_tokens(last) or last
             raise RequestError(f"The request holds the token {name!r}, which the model lacks.")
+
+    def _read_num_kept(self, request: Request) -> int:
+        """How many tokens a prompt is cut to, or 0 if it is not cut."""
+        if request.truncate_prompt_tokens != -1:
+            return request.truncate_prompt_tokens or 0
+        context = self._runtime.max_seq_len
+        for_reply = request.max_tokens or min(self._limits.default_max_tokens, context // 4)
+        return max(min(self._max_prompt_len, context - for_reply), 1)
 
     def _read_echo(self, request: Request) -> str:
         if request.exclude_input_in_output is not False:
@@ -134,9 +170,12 @@ class Preparer:
         return sampling
 
     def _read_end_tokens(
-        self, end_id: int | None, guide: CompiledGuide | None, stop_words: tuple[str, ...]
+        self, request: Request, guide: CompiledGuide | None, stop_words: tuple[str, ...]
     ) -> tuple[int, ...]:
-        ends = self._tokenizer.end_token_ids
+        ends, end_id = self._tokenizer.end_token_ids, request.end_id
+        stop_token_ids = request.stop_token_ids or []
+        if (last := max(stop_token_ids, default=0)) >= self._runtime.num_logits:
+            raise RequestError(f"`stop_token_ids` names the token {last}, which the model lacks.")
         if end_id is not None and end_id not in ends:
             if guide:
                 raise RequestError(
@@ -149,12 +188,18 @@ class Preparer:
                 )
             ends = () if end_id == _NO_END_TOKEN else (end_id,)
         if guide:
+            # Its masks let no special token through. An ordinary one could cut the reply short.
+            if ordinary := set(stop_token_ids) - self._special_ids:
+                raise RequestError(
+                    f"`stop_token_ids` names {min(ordinary)}, which is no special token. Beside a "
+                    "guide, send its text as a stop word."
+                )
             return ends
         # A special token never shows in the text, so as a stop word it would never match.
         specials = self._tokenizer.special_token_ids
         named = (specials[word] for word in stop_words if word in specials)
         known = (id_ for id_ in named if id_ < self._runtime.num_logits)
-        return tuple(dict.fromkeys([*ends, *known]))
+        return tuple(dict.fromkeys([*ends, *known, *stop_token_ids]))
 
     def _read_max_tokens(self, request: Request, num_prompt_tokens: int) -> int:
         room = self._runtime.max_seq_len - num_prompt_tokens

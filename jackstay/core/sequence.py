@@ -109,6 +109,12 @@ class Sequence:
         self.output.num_output_tokens = self._num_kept
         self.append(written.token_ids_of_text())
 
+    def keep_tokens(self, token_ids: list[int]) -> None:
+        """Go on from the start of a job's text, and charge only that to the budget."""
+        self._num_kept = min(self._num_kept + len(token_ids), self.prepared.max_tokens)
+        self.output.num_output_tokens = self._num_kept
+        self.append(token_ids)
+
     def append(self, token_ids: list[int]) -> None:
         """Go on from tokens that the model did not write. They cost none of the budget."""
         self.tokens = self.tokens + token_ids

@@ -27,6 +27,7 @@ async def think(sequence: Sequence, plan: ThinkingPlan) -> None:
             sequence.output.reasoning_output += text
             sequence.notify()
     sequence.keep(thought)
+    sequence.output.num_reasoning_tokens = len(thought.token_ids)
     sequence.append(plan.closing)
 
 

@@ -34,9 +34,8 @@ class ThinkingPlan:
 def will_think(request: Request, is_reasoning_model: bool) -> bool:
     if request.score_options or request.searches_beams or request.max_tokens == 0:
         return False
-    is_free_turn = bool(
-        request.messages and not request.guided_decoding_guide_type and not request.reply_prefix
-    )
+    is_bound = request.guided_decoding_guide_type or request.tool_choice == "required"
+    is_free_turn = bool(request.messages and not is_bound and not request.reply_prefix)
     if not _asks_to_think(request):
         return is_reasoning_model and is_free_turn and request.thinking_budget != 0
     # A model that never learned the tags would give its whole answer as the thought, and then

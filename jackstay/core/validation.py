@@ -12,8 +12,9 @@ _MAX_REPORTED = 5
 _NEEDS = {
     "tools": "messages",
     "reply_prefix": "messages",
+    "chat_template_kwargs": "messages",
+    "allowed_tools": "tool_choice",
     "guided_decoding_guide": "guided_decoding_guide_type",
-    "extra_properties": "guided_decoding_guide_type",
     "describe_guide": "guided_decoding_guide_type",
     "top_logprobs": "return_log_probs",
 }
@@ -22,7 +23,9 @@ _SHAPING = (
     "guided_decoding_guide_type",
     "thinking_end",
     "thinking_budget",
+    "tool_choice",
     "stop_words",
+    "stop_token_ids",
     "bad_words",
     "embedding_bias_words",
     "top_logprobs",
@@ -36,14 +39,25 @@ def validate(request: Request) -> None:
     for name, needed in _NEEDS.items():
         if getattr(request, name) and not getattr(request, needed):
             raise RequestError(f"`{name}` needs `{needed}`.")
-    if request.grammar_engine not in (None, "", "auto") and not request.guided_decoding_guide_type:
-        raise RequestError("`grammar_engine` needs `guided_decoding_guide_type`.")
+    if request.may_call_tools and not request.tools:
+        raise RequestError("`tool_choice` needs `tools`.")
+    if not request.guided_decoding_guide_type and not request.may_call_tools:
+        if request.extra_properties:
+            raise RequestError("`extra_properties` needs `guided_decoding_guide_type`.")
+        if request.grammar_engine not in (None, "", "auto"):
+            raise RequestError("`grammar_engine` needs `guided_decoding_guide_type`.")
+    if request.include_stop_str_in_output and request.guided_decoding_guide_type:
+        raise RequestError("`include_stop_str_in_output` cannot go with a guide.")
+    if request.truncate_prompt_tokens == 0:
+        raise RequestError("`truncate_prompt_tokens` must be 1 or more, or -1.")
     if request.exclude_input_in_output is False and request.messages is not None:
         raise RequestError("`exclude_input_in_output`: `messages` cannot be echoed.")
     if request.input_ids is not None and request.describe_guide:
         raise RequestError("`describe_guide` cannot add text to `input_ids`.")
     if request.max_tokens == 0 and not request.return_prompt_log_probs:
         raise RequestError("`max_tokens` may be 0 only with `return_prompt_log_probs`.")
+    if request.tokenize_only and request.num_sequences > 1:
+        raise RequestError("`tokenize_only` returns one sequence.")
     _validate_words(request)
     if request.score_options:
         _refuse_beside("score_options", request, "num_return_sequences", *request.sampling)

@@ -37,8 +37,14 @@ async def start_events(send: Send, status: int = 200) -> None:
     await send({"type": "http.response.start", "status": status, "headers": _EVENT_HEADERS + extra})
 
 
-async def send_events(send: Send, events: list[Json]) -> None:
-    body = b"".join(b"data: %s\n\n" % to_json(event) for event in events)
+async def send_events(send: Send, events: list[Json], is_named: bool = False) -> None:
+    """With `is_named`, each event is named after its `type`."""
+
+    def spell(event: Json) -> bytes:
+        name = b"event: %s\n" % event["type"].encode() if is_named else b""
+        return b"%sdata: %s\n\n" % (name, to_json(event))
+
+    body = b"".join(map(spell, events))
     await send({"type": "http.response.body", "body": body, "more_body": True})
 
 

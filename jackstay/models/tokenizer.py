@@ -8,8 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from jackstay.errors import RequestError, SetupError
-from jackstay.models.tool_prompt import spell_out_tools
+from jackstay.errors import SetupError
 
 Json = dict[str, Any]
 
@@ -17,6 +16,7 @@ Json = dict[str, Any]
 _ESCAPE = "\ufdd0"
 # A character that merges with no other, to stand where SentencePiece would add a space.
 _ANCHOR = "\x02"
+_PROBE_ANSWER = "ProbeAnswer"
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 
 # Without torch, transformers warns on import that it has only tokenizers. We need no more.
@@ -40,19 +40,20 @@ class Tokenizer:
         model = _read_config(checkpoint_dir / "config.json")
         model = {**model, **model.get("text_config", {})}
         generation = _read_config(checkpoint_dir / "generation_config.json")
+        self.num_logits: int = model["vocab_size"]
         declared = [self.hf.eos_token_id, generation.get("eos_token_id"), model.get("eos_token_id")]
         ends = [id_ for ids in declared for id_ in (ids if isinstance(ids, list) else [ids])]
         self.end_token_ids: tuple[int, ...] = tuple(
-            dict.fromkeys(id_ for id_ in ends if id_ is not None)
+            dict.fromkeys(id_ for id_ in (*ends, self._find_turn_end()) if id_ is not None)
         )
         """Every token that ends a reply, the tokenizer's own first."""
-        self.num_logits: int = model["vocab_size"]
         self.special_token_ids: dict[str, int] = {
             token.content: id_
             for id_, token in self._backend.get_added_tokens_decoder().items()
             if token.special or id_ in self.end_token_ids
         }
-        self._special_token = re.compile("|".join(map(re.escape, self.special_token_ids)) or "(?!)")
+        names = sorted(self.special_token_ids, key=len, reverse=True)
+        self.special_token_pattern = re.compile("|".join(map(re.escape, names)) or "(?!)")
 
     @cached_property
     def token_bytes(self) -> list[bytes]:
@@ -76,6 +77,14 @@ class Tokenizer:
         return table
 
     @cached_property
+    def token_bytes_with_specials(self) -> list[bytes]:
+        """The same, but that a special token adds its name."""
+        table = list(self.token_bytes)
+        for name, id_ in self.special_token_ids.items():
+            table[id_] = name.encode()
+        return table
+
+    @cached_property
     def adds_leading_space(self) -> bool:
         """Whether a text is encoded as if it began with a space, as SentencePiece does."""
         return self.token_bytes[self.encode("a", add_special_tokens=False)[0]].startswith(b" ")
@@ -88,57 +97,50 @@ class Tokenizer:
 
     def encode_continuation(self, text: str) -> list[int]:
         """Encode text that follows other text, so that the tokens spell exactly this."""
+        return self._encode_after_text(self._backend, text)
+
+    def escape(self, value: Any) -> Any:
+        """A copy of a JSON value, in whose strings the names of special tokens are plain text."""
+        match value:
+            case str():
+                return self.special_token_pattern.sub(lambda m: m[0][0] + _ESCAPE + m[0][1:], value)
+            case list():
+                return [self.escape(item) for item in value]
+            case dict():
+                return {self.escape(key): self.escape(item) for key, item in value.items()}
+        return value
+
+    def encode_escaped(self, text: str, is_continuation: bool = False) -> list[int]:
+        """Encode text in which special tokens are tokens, but for those that `escape` has seen."""
+        backend = self._escaping_backend if _ESCAPE in text else self._backend
+        return self._encode_after_text(backend, text) if is_continuation else _encode(backend, text)
+
+    def _encode_after_text(self, backend: Any, text: str) -> list[int]:
         anchor = _ANCHOR if self.adds_leading_space else ""
-        return _encode(self._backend, anchor + text)[len(_encode(self._backend, anchor)) :]
+        return _encode(backend, anchor + text)[len(_encode(backend, anchor)) :]
 
-    def encode_chat(
-        self,
-        messages: list[Json],
-        tools: list[Json] | None = None,
-        reply_prefix: str = "",
-        may_think: bool = True,
-    ) -> list[int]:
-        """Encode a chat up to where the assistant writes.
-
-        Only the template makes special tokens: those that are typed in a message stay text.
+    def _find_turn_end(self) -> int | None:
+        """The token with which the chat template closes an answer. Fine-tunes often leave it out
+        of their configs.
         """
-        text = self.render_chat(self._escape(messages), self._escape(tools), may_think)
-        text += self._escape(reply_prefix)
-        return _encode(self._escaping_backend if _ESCAPE in text else self._backend, text)
-
-    def render_chat(
-        self, messages: list[Json], tools: list[Json] | None = None, may_think: bool = True
-    ) -> str:
-        if not self.hf.chat_template:
-            raise RequestError(
-                "This model has no chat template, so it cannot take `messages`. "
-                "Send a plain prompt (`text_input`, or --raw)."
-            )
-        if "tools" not in self.hf.get_chat_template(tools=tools or None):
-            messages, tools = spell_out_tools(messages, tools), None
-        # The switch of models that can answer with or without thinking. Others do not read it.
-        switch = {} if may_think else {"enable_thinking": False}
-        try:
-            return self.hf.apply_chat_template(
-                messages, tools=tools or None, add_generation_prompt=True, tokenize=False, **switch
-            )
-        except Exception as error:  # A template is a program, and may raise anything.
-            raise RequestError(f"The model's chat template refused `messages`: {error}") from None
+        added = self.hf.get_added_vocab()
+        question = {"role": "user", "content": "Hello"}
+        chat = [question, {"role": "assistant", "content": _PROBE_ANSWER}]
+        # Some templates close an answer only once another message follows.
+        for messages in (chat, [*chat, question]):
+            try:
+                text = self.hf.apply_chat_template(messages, tokenize=False)
+            except Exception:  # There is no template, or it is a program that may raise anything.
+                return None
+            if rest := text.partition(_PROBE_ANSWER)[2].lstrip():
+                name = max(filter(rest.startswith, added), key=len, default=None)
+                return added[name] if name and added[name] < self.num_logits else None
+        return None
 
     @cached_property
     def _start_token(self) -> str | None:
         """The start token, if encoding adds it."""
         return self.hf.bos_token if _encode(self._backend, "", True) else None
-
-    def _escape(self, value: Any) -> Any:
-        match value:
-            case str():
-                return self._special_token.sub(lambda m: m[0][0] + _ESCAPE + m[0][1:], value)
-            case list():
-                return [self._escape(item) for item in value]
-            case dict():
-                return {self._escape(key): self._escape(item) for key, item in value.items()}
-        return value
 
     @cached_property
     def _escaping_backend(self) -> Any:

@@ -2,9 +2,11 @@
 
 import asyncio
 import gc
+import math
 import subprocess
 import sys
 import threading
+from enum import Enum
 from typing import Literal
 
 import psutil
@@ -18,6 +20,11 @@ from tests.servers import run_jackstay
 
 CAPITAL = "What is the capital of Japan?"
 CITIES = ["Oslo", "Tokyo", "Paris"]
+
+
+class City(Enum):
+    LIMA = "Lima"
+    OSLO = "Oslo"
 
 
 class Person(BaseModel):
@@ -128,3 +135,51 @@ def test_generate_takes_a_local_model():
     assert "confidence: " in ran.stderr
     refused = run_jackstay("generate", CAPITAL, "--local", MODEL, "--url", "grpc://localhost:1")
     assert "--url" in refused.stderr
+
+
+@pytest.mark.parametrize("url", ["grpc_url", "http_url", "openai_url", None])
+def test_probabilities_and_sampling_are_the_same_on_every_interface(llm, server, url):
+    prompt = "Ann is 31. Give her name and age."
+    expected = llm.reply(prompt, Person, top_logprobs=2)
+    client = jackstay.Client(getattr(server, url)) if url else llm
+    with client.stream(prompt, Person, top_logprobs=2) as stream:
+        list(stream)
+    for reply in (stream.reply, client.reply(prompt, Person, top_logprobs=2)):
+        assert bytes(byte for t in reply.logprobs for byte in t["bytes"]).decode() == reply.text
+        assert reply.confidence == pytest.approx(
+            math.exp(sum(t["logprob"] for t in reply.logprobs))
+        )
+        assert reply.field_confidence == pytest.approx(expected.field_confidence, abs=1e-3)
+    assert 0 < expected.confidence < min(expected.field_confidence.values()) < 1
+    assert list(expected.field_confidence) == ["/name", "/age"]
+    assert client.reply(prompt, Person).confidence is None
+
+    scores = client.score(CAPITAL, CITIES, reply_prefix="The capital of Japan is")
+    assert max(scores, key=scores.get) == "Tokyo"
+    assert sum(scores.values()) == pytest.approx(1)
+
+    sampled = {"temperature": 2, "seed": 1, "max_tokens": 6}
+    assert client.generate(prompt, top_p=0, **sampled) == llm.generate(prompt, **sampled)
+    assert client.generate(prompt, logit_bias={49: 100}, max_tokens=2) == "AA"
+
+
+@pytest.mark.parametrize("url", ["grpc_url", "http_url", "openai_url", None])
+def test_typed_functions_are_tools_on_every_interface(llm, server, url):
+    asked = []
+
+    def get_weather(city: City) -> str:
+        """Get the weather in a city."""
+        asked.append(city)
+        return "17 degrees"
+
+    client = jackstay.Client(getattr(server, url)) if url else llm
+    question, options = "What is the weather in Oslo?", {"tools": [get_weather], "max_tokens": 40}
+    with client.stream(question, int, tool_choice="required", **options) as stream:
+        assert list(stream) == []
+    for reply in (stream.reply, client.reply(question, int, tool_choice="get_weather", **options)):
+        (call,) = reply.tool_calls
+        assert (reply.value, call.name, call.arguments) == (None, "get_weather", {"city": "Oslo"})
+    assert "17" in client.generate(question, tool_choice="required", **options)
+    assert asked == [City.OSLO]
+    with pytest.raises(jackstay.TruncatedError):
+        client.reply(question, tools=[get_weather], tool_choice="required", max_tokens=2)

@@ -11,7 +11,7 @@ import uvicorn
 from jackstay.client.transports import RemoteTransport
 from jackstay.frontends.gateway.access import NO_TENANT
 from jackstay.frontends.openai.app import create_app
-from jackstay.types import Output
+from jackstay.types import Output, join_outputs
 
 HANG = object()
 
@@ -54,8 +54,10 @@ class ScriptedModel(RemoteTransport):
             else:
                 whole.text_output += step.text_output
                 whole.reasoning_output += step.reasoning_output
+                whole.tool_calls += step.tool_calls
+                whole.logprobs += step.logprobs
         whole.finish_reason = "length" if is_cut else "stop"
-        yield [whole]
+        yield [join_outputs([whole])]
 
     async def _hang(self):
         self.is_hanging.set()

@@ -1,8 +1,11 @@
 """The official `openai` package and `instructor`, unchanged, on real Triton with a real model."""
 
+import json
 import re
+from pathlib import Path
 from typing import Literal
 
+import httpx
 import instructor
 import openai
 import pydantic
@@ -14,6 +17,9 @@ from jackstay import Client, Guide
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
 
 MODEL = "smollm2-135m"
+CASES = list(
+    map(json.loads, Path(__file__).with_name("request_cases.jsonl").read_text().splitlines())
+)
 ANN = [{"role": "user", "content": "Ann is 31 years old."}]
 SEA = [{"role": "user", "content": "Write a long poem about the sea."}]
 OSLO = [{"role": "user", "content": "What is the weather in Oslo?"}]
@@ -168,3 +174,76 @@ def test_instructor(sdk, mode):
 def test_our_own_client_through_the_api(server):
     with Client(server.openai_url) as client:
         assert client.generate(ANN, Person) == Person(name="Ann", age=31)
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
+def test_requests_that_once_failed(server, case):
+    reply = httpx.post(
+        server.openai_url.removesuffix("/v1") + case["path"], json=case["body"], timeout=120
+    )
+    assert reply.status_code == 200, reply.text
+    if expected := {key: value for key, value in case["expect"].items() if key != "status"}:
+        message = reply.json()["choices"][0]["message"]
+        calls = message.get("tool_calls", [])
+        found = {
+            "calls": len(calls),
+            "arguments": calls and json.loads(calls[0]["function"]["arguments"]),
+            "content": "not empty" if message["content"] else "",
+        }
+        assert {key: found[key] for key in expected} == expected
+
+
+def test_responses_parse_whole_and_streamed(sdk):
+    fields = {"model": MODEL, "input": ANN, "text_format": Person}
+    with sdk.responses.stream(**fields) as stream:
+        streamed = stream.get_final_response()
+    for response in (sdk.responses.parse(**fields), streamed):
+        assert response.output_parsed == Person(name="Ann", age=31)
+
+
+def test_logprobs_on_chat_whole_and_streamed(sdk):
+    fields = {"logprobs": True, "top_logprobs": 2, "max_tokens": 6}
+    (choice,) = chat(sdk, SEA, **fields).choices
+    chunks = [chunk.choices[0].logprobs for chunk in chat(sdk, SEA, stream=True, **fields)]
+    streamed = [token for logprobs in chunks if logprobs for token in logprobs.content]
+    for tokens in (choice.logprobs.content, streamed):
+        assert "".join(token.token for token in tokens) == choice.message.content
+        for token in tokens:
+            best, second = token.top_logprobs
+            assert (best.token, best.logprob) == (token.token, token.logprob)
+            assert second.logprob <= best.logprob < 0
+
+
+def test_an_echo_scores_the_prompt_as_generating_it_did(sdk):
+    def complete(prompt, **fields):
+        return sdk.completions.create(model=MODEL, prompt=prompt, logprobs=1, **fields)
+
+    (written,) = complete("1, 2, 3,", max_tokens=3).choices
+    text = "1, 2, 3," + written.text
+    ids = httpx.post(f"{sdk.base_url}tokenize", json={"prompt": text}).json()["tokens"]
+    for choice in complete([text, ids], echo=True, max_tokens=0, n=2).choices:
+        scored = choice.logprobs
+        assert choice.text == "".join(scored.tokens) == text
+        assert scored.token_logprobs[0] is scored.top_logprobs[0] is None
+        assert scored.token_logprobs[-3:] == pytest.approx(
+            written.logprobs.token_logprobs, abs=1e-3
+        )
+        assert all(map(text.startswith, scored.tokens, scored.text_offset))
+    chunks = complete(text, echo=True, max_tokens=2, stream=True)
+    assert (
+        len([token for one in chunks for token in one.choices[0].logprobs.tokens]) == len(ids) + 2
+    )
+    ends_at_once = complete(text, echo=True, max_tokens=1, logit_bias={"2": 100}).choices[0]
+    assert len(ends_at_once.logprobs.tokens) == len(ids) + 1
+
+
+def test_tokenize_counts_as_a_request_does_and_detokenize_undoes_it(sdk, server):
+    def post(path, **body):
+        return httpx.post(server.openai_url.removesuffix("/v1") + path, json=body)
+
+    counted = post("/tokenize", messages=OSLO, tools=[TIME]).json()
+    assert counted["count"] == chat(sdk, OSLO, 1, tools=[TIME]).usage.prompt_tokens
+    for text in ("", "Café , 天気<|im_end|>", "a b " * counted["max_model_len"]):
+        tokens = post("/tokenize", prompt=text).json()["tokens"]
+        assert post("/detokenize", tokens=tokens).json() == {"prompt": text}
+    assert post("/detokenize", tokens=[10**6]).status_code == 400

@@ -81,6 +81,12 @@ def test_every_spelling_of_a_guide(http, model, route, fields, kind, source):
             {"thinking_budget": 50, "max_tokens": 100},
         ),
         ({"chat_template_kwargs": {"enable_thinking": True}}, {"thinking_end": "</think>"}),
+        ({"reasoning_effort": "max"}, {"thinking_budget": 65536}),
+        ({"chat_template_kwargs": {"thinking": False}}, {"thinking_budget": 0}),
+        ({"priority": 3, "store": True, "verbosity": "low", "request_id": "r", "rid": "r"}, {}),
+        ({"no_stop_trim": True}, {"include_stop_str_in_output": True}),
+        ({"logprobs": True, "top_logprobs": 2}, {"return_log_probs": True, "top_logprobs": 2}),
+        ({"use_beam_search": True}, {"beam_width": 1}),
         ({"chat_template_kwargs": {"enable_thinking": False}}, {"thinking_budget": 0}),
         ({"reasoning_effort": "none"}, {"thinking_budget": 0}),
         ({"thinking_token_budget": 9}, {"thinking_budget": 9}),
@@ -114,15 +120,21 @@ def test_every_spelling_of_a_guide(http, model, route, fields, kind, source):
 )
 def test_settings_reach_the_wire(http, model, fields, inputs):
     assert chat(http, **fields).status_code == 200
-    assert model.requests[0].model_dump(exclude_none=True, exclude={"messages"}) == inputs
+    assert (
+        model.requests[0].model_dump(
+            exclude_none=True, exclude={"messages", "chat_template_kwargs"}
+        )
+        == inputs
+    )
 
 
 @pytest.mark.parametrize(
     ("fields", "param"),
     [
         ({"guided_jsno": SCHEMA}, "guided_jsno"),
-        ({"logprobs": True}, "logprobs"),
-        ({"logprobs": 0}, "logprobs"),
+        ({"top_logprobs": 2}, "top_logprobs"),
+        ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
+        ({"return_token_ids": True}, "return_token_ids"),
         ({"logit_bias": [1]}, "logit_bias"),
         ({"functions": [{"name": "f"}]}, "functions"),
         ({"temperature": -1}, "temperature"),
@@ -160,11 +172,6 @@ def test_settings_reach_the_wire(http, model, fields, inputs):
         ({"tools": [TOOL, TOOL]}, "tools"),
         ({"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "tools[0].type"),
         ({"tools": [{**TOOL, "function": {"name": 'f"'}}]}, "tools[0].function.name"),
-        (
-            {"tools": [{**TOOL, "function": {"name": "f", "parameters": {"type": "string"}}}]},
-            "tools[0].function.parameters",
-        ),
-        ({"chat_template_kwargs": {"persona": "x"}}, "chat_template_kwargs.persona"),
         ({"add_generation_prompt": False}, "add_generation_prompt"),
         ({"continue_final_message": True}, "continue_final_message"),
     ],
@@ -187,9 +194,43 @@ def test_a_body_that_is_no_json_object_is_refused(http, body):
     assert (response.status_code, response.json()["error"]["param"]) == (400, "body")
 
 
-def test_token_ids_are_no_prompt(http):
-    response = http.post("/completions", json={"prompt": [1, 2]})
-    assert (response.status_code, response.json()["error"]["param"]) == (400, "prompt[0]")
+@pytest.mark.parametrize(
+    ("prompt", "expected"), [([1, 2], [[1, 2]]), ([[1], [2]], [[1], [2]]), (["1", [2]], ["1", [2]])]
+)
+def test_a_prompt_is_text_or_token_ids(http, model, prompt, expected):
+    assert http.post("/completions", json={"prompt": prompt}).status_code == 200
+    assert [request.input_ids or request.text_input for request in model.requests] == expected
+    (batch_id,) = {request.batch_id for request in model.requests}
+    assert bool(batch_id) == (len(expected) > 1)
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({}, ("auto", None, True)),
+        ({"tool_choice": "required", "parallel_tool_calls": False}, ("required", None, False)),
+        ({"tool_choice": TOOL}, ("required", ["f"], False)),
+        (
+            {
+                "tool_choice": {
+                    "type": "allowed_tools",
+                    "allowed_tools": {"mode": "auto", "tools": [TOOL]},
+                }
+            },
+            ("auto", ["f"], True),
+        ),
+    ],
+)
+def test_every_spelling_of_a_tool_choice(http, model, fields, expected):
+    chat(http, tools=[TOOL], **fields)
+    (request,) = model.requests
+    assert (request.tool_choice, request.allowed_tools, request.parallel_tool_calls) == expected
+
+
+def test_the_templates_variables_are_passed_on(http, model):
+    chat(http, chat_template_kwargs={"persona": "x"}, reasoning_effort="low")
+    variables = json.loads(model.requests[0].chat_template_kwargs)
+    assert variables == {"persona": "x", "reasoning_effort": "low"}
 
 
 def test_history_as_sdks_send_it_back(http, model):
@@ -197,14 +238,14 @@ def test_history_as_sdks_send_it_back(http, model):
     returned = {"content": None, "refusal": None, "annotations": [], "audio": None, "parsed": None}
     messages = [
         {"role": "user", "content": parts, "name": "ann"},
-        {"role": "assistant", "tool_calls": [{**CALL, "index": 0}], **returned},
+        {"role": "assistant", "tool_calls": [{**CALL, "index": 0}], "reasoning": "Hm", **returned},
         {"role": "tool", "tool_call_id": "c1", "content": "42"},
     ]
     assert chat(http, messages=messages).status_code == 200
     assert json.loads(model.requests[0].messages) == [
         {"role": "user", "content": "one\ntwo", "name": "ann"},
-        {"role": "assistant", "content": "", "tool_calls": [CALL]},
-        {"role": "tool", "tool_call_id": "c1", "content": "42", "name": "f"},
+        {"role": "assistant", "content": "", "reasoning": "Hm", "tool_calls": [CALL]},
+        {"role": "tool", "tool_call_id": "c1", "content": "42"},
     ]
 
 
@@ -213,12 +254,3 @@ def test_a_final_message_can_be_continued(http, model):
     chat(http, messages=messages, continue_final_message=True, add_generation_prompt=False)
     (request,) = model.requests
     assert (json.loads(request.messages), request.reply_prefix) == (HELLO, "Well,")
-
-
-def test_a_malformed_tool_is_refused_even_if_it_would_not_be_called(http, model):
-    broken = {"name": "g", "parameters": {"properties": {"a": {"type": "text"}}}}
-    response = chat(http, tools=[TOOL, {**TOOL, "function": broken}])
-    error = response.json()["error"]
-    assert (response.status_code, error["code"]) == (400, "invalid_guide")
-    assert error["message"].startswith("tools: the parameters of g: ")
-    assert not model.requests

@@ -1,5 +1,6 @@
 import json
 import shutil
+from itertools import count
 
 import pytest
 
@@ -25,13 +26,16 @@ def any_tokenizer(request):
 
 @pytest.fixture
 def with_template(qwen_tokenizer, tmp_path):
-    """The tiny Qwen tokenizer with another chat template, and with ordinary tokens added."""
+    """The tiny Qwen tokenizer with another chat template, and with tokens added."""
 
-    def load(template, *added_tokens):
-        folder = shutil.copytree(qwen_tokenizer.checkpoint_dir, tmp_path / "changed")
+    names = map(str, count())
+
+    def load(template, *added_tokens, special=()):
+        folder = shutil.copytree(qwen_tokenizer.checkpoint_dir, tmp_path / next(names))
         backend = qwen_tokenizer.hf.backend_tokenizer
         backend = backend.from_str(backend.to_str())
         backend.add_tokens(list(added_tokens))
+        backend.add_special_tokens(list(special))
         backend.save(str(folder / "tokenizer.json"))
         config = folder / "tokenizer_config.json"
         config.write_text(json.dumps(json.loads(config.read_text()) | {"chat_template": template}))

@@ -91,8 +91,8 @@ class Reply:
 class Scripted:
     """A `Pipeline` over a `ScriptedRuntime`."""
 
-    def __init__(self, tokenizer, *scripts, limits=None, **pace):
-        self.runtime = ScriptedRuntime(tokenizer, *scripts, **pace)
+    def __init__(self, tokenizer, *scripts, limits=None, runtime=ScriptedRuntime, **pace):
+        self.runtime = runtime(tokenizer, *scripts, **pace)
         self.pipeline = Pipeline(tokenizer, self.runtime, limits or Limits())
         self.jobs = self.runtime.jobs
         self.metrics = self.pipeline.metrics

@@ -62,8 +62,6 @@ def calling(arguments):
         ({"messages": '[{"role": "user", "content": "\\ud800"}]'}, "messages"),
         ({"messages": [{"role": "wizard", "content": "Hi"}]}, "messages.0.role"),
         ({"messages": user([{"type": "image_url"}])}, "messages.0.content"),
-        ({"messages": calling("{")}, "messages.*arguments"),
-        ({"messages": calling("[" * 900 + "]" * 900)}, "messages.*arguments"),
         ({"messages": user("Hi"), "tools": [{"name": "f"}]}, "tools.0.function"),
         ({"messages": user("Hi"), "exclude_input_in_output": False}, "exclude_input_in_output"),
         ({"tools": "[]"}, "tools"),

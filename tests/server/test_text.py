@@ -116,3 +116,25 @@ def test_the_prompt_is_echoed_only_when_asked_for(scripted, stream):
     assert server.ask(stream=stream).text == " there"
     assert server.ask(stream=stream, exclude_input_in_output=True).text == " there"
     assert server.ask(stream=stream, exclude_input_in_output=False).text == "Hello there"
+
+
+def test_a_stop_word_can_be_kept_and_a_token_can_stop(scripted, qwen_tokenizer, stream):
+    model = scripted("one, two, three")
+    kept = model.ask(stop_words=["o, t"], include_stop_str_in_output=True, stream=stream)
+    assert kept.text == "one, two, t"
+    comma = qwen_tokenizer.encode_continuation(",")
+    assert model.ask(stop_token_ids=comma, stream=stream).text == "one"
+
+
+def test_special_tokens_can_be_shown(scripted):
+    model = scripted("a<|im_start|>b")
+    assert model.ask().text == "ab"
+    assert model.ask(skip_special_tokens=False).text == "a<|im_start|>b"
+
+
+def test_a_prompt_can_be_cut_to_its_last_tokens(scripted, qwen_tokenizer):
+    model, text = scripted(""), "one, two, three " * 2000
+    model.ask(text_input=text, truncate_prompt_tokens=5)
+    model.ask(text_input=text, truncate_prompt_tokens=-1, max_tokens=200)
+    tokens = qwen_tokenizer.encode(text)
+    assert [job.prompt for job in model.jobs] == [tokens[-5:], tokens[-312:]]

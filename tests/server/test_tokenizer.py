@@ -4,12 +4,8 @@ import shutil
 
 import pytest
 
-from jackstay.errors import RequestError
 from jackstay.models.tokenizer import Tokenizer
-from tests.server.scripted import spell, user
-from tests.tiny_models import QWEN_TEMPLATE
-
-TOOLS = [{"type": "function", "function": {"name": "ring_bell", "parameters": {"type": "object"}}}]
+from tests.server.scripted import spell
 
 
 @pytest.fixture(scope="module")
@@ -42,33 +38,13 @@ def test_end_tokens_come_from_all_configs(qwen_tokenizer):
     assert names == ["<|im_end|>", "<|endoftext|>"]
 
 
-def test_chat_is_encoded_as_transformers_does(tokenizer):
-    messages = [{"role": "system", "content": "Be brief."}, *user("What is the year?")]
-    expected = tokenizer.hf.apply_chat_template(
-        messages, add_generation_prompt=True, return_dict=False
-    )
-    assert tokenizer.encode_chat(messages) == expected
-
-
 def test_a_prompt_has_one_start_token(llama_tokenizer):
     for ids in (
         llama_tokenizer.encode("Hello"),
         llama_tokenizer.encode("<s>Hello"),
-        llama_tokenizer.encode_chat(user("Hello")),
     ):
         assert ids[0] == 1
         assert ids.count(1) == 1
-
-
-def test_special_tokens_typed_in_a_chat_stay_text(tokenizer):
-    def specials(ids):
-        return [id_ for id_ in ids if id_ in tokenizer.special_token_ids.values()]
-
-    typed = "a" + "".join(tokenizer.special_token_ids) + "b"
-    plain = tokenizer.encode_chat(user("ab"), reply_prefix="ab")
-    ids = tokenizer.encode_chat(user(typed), reply_prefix=typed)
-    assert specials(ids) == specials(plain)
-    assert spell(tokenizer, ids) == spell(tokenizer, plain).replace("ab", typed)
 
 
 def test_special_tokens_in_a_raw_prompt_are_tokens(tokenizer):
@@ -81,26 +57,3 @@ def test_truncation_that_a_checkpoint_saved_is_not_applied(qwen_tokenizer, tmp_p
     spec["truncation"] = {"max_length": 4, "strategy": "LongestFirst", "stride": 0}
     (folder / "tokenizer.json").write_text(json.dumps(spec))
     assert Tokenizer(folder).encode("one, two, three") == qwen_tokenizer.encode("one, two, three")
-
-
-def test_tools_reach_a_model_whose_template_has_none(qwen_tokenizer):
-    assert "ring_bell" in qwen_tokenizer.render_chat(user("Hi"), TOOLS)
-
-
-def test_a_template_with_tools_renders_them_itself(with_template):
-    tokenizer = with_template("{{ tools[0].function.name }}!" + QWEN_TEMPLATE)
-    text = tokenizer.render_chat(user("Hi"), TOOLS)
-    assert text.startswith("ring_bell!<|im_start|>user")
-
-
-@pytest.mark.parametrize(
-    ("template", "cause"),
-    [
-        (None, "no chat template"),
-        ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
-        ("{{ messages[0].content + 1 }}", "template refused"),
-    ],
-)
-def test_a_chat_that_cannot_be_rendered_is_the_requests_fault(with_template, template, cause):
-    with pytest.raises(RequestError, match=cause):
-        with_template(template).encode_chat(user("Hi"))

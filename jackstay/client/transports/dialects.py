@@ -31,6 +31,10 @@ _HANDLED_HERE = {
     "guided_decoding_guide",
     "extra_properties",
     "reply_prefix",
+    "tools",
+    "tool_choice",
+    "allowed_tools",
+    "parallel_tool_calls",
     "timeout_s",
     "allow_truncation",
     "return_num_input_tokens",
@@ -73,6 +77,12 @@ class Dialect:
                 raise RequestError("reply_prefix goes with chat messages")
             body["messages"].append({"role": "assistant", "content": request.reply_prefix})
             body |= {"continue_final_message": True, "add_generation_prompt": False}
+        if request.tools:
+            body |= _spell_tools(request)
+        if request.return_log_probs:
+            body["return_logprob_details"] = True
+            if request.messages is None:
+                body["logprobs"] = body.pop("top_logprobs", 0)
         if request.stream:
             body["stream_options"] = {"include_usage": True}
         if guide is None:
@@ -93,6 +103,15 @@ class _LlamaCpp(Dialect):
         if guide and body.pop("json_schema", None) is not None:
             body["grammar"] = _as_gbnf(guide)
         return body
+
+
+def _spell_tools(request: Request) -> Body:
+    body = {"tools": json.loads(request.tools or "[]"), "tool_choice": request.tool_choice}
+    if request.allowed_tools:  # The client only ever names one.
+        body["tool_choice"] = {"type": "function", "function": {"name": request.allowed_tools[0]}}
+    if request.parallel_tool_calls is False:
+        body["parallel_tool_calls"] = False
+    return body
 
 
 def _response_format(guide: Guide) -> Body | None:
@@ -165,6 +184,7 @@ _OUR_EXTRAS |= _same(
     "extra_properties grammar_engine describe_guide quote_source thinking_end thinking_budget "
     "timeout_s"
 )
+_OUR_EXTRAS |= {"return_log_probs": "logprobs"} | _same("top_logprobs score_options")
 
 BY_OWNER = {
     "jackstay": Dialect("jackstay's OpenAI API", _jackstay, _OUR_EXTRAS),

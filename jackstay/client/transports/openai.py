@@ -1,5 +1,6 @@
 """Any OpenAI-compatible server. One may ignore a guide, so the final check runs on this side."""
 
+import json
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager
@@ -12,7 +13,7 @@ from jackstay.client.transports.base import RemoteTransport
 from jackstay.client.transports.endpoint import Endpoint
 from jackstay.client.transports.http import HttpSession
 from jackstay.guides import Guide
-from jackstay.types import Output, Request
+from jackstay.types import CallPiece, Output, Request
 
 # A guide keeps its validator, which is slow to build.
 _guide_from_wire = lru_cache(maxsize=64)(Guide.from_wire)
@@ -37,10 +38,7 @@ class OpenAICompatible(RemoteTransport):
                     if outputs := reply.read(event):
                         yield outputs
         for output in reply.last_outputs:
-            if guide and output.finish_reason == "stop":
-                guide.check("".join(reply.texts[output.sequence_index]))
-            elif guide and not request.allow_truncation:
-                raise errors.TruncatedError("max_tokens cut the reply short of its guide's end")
+            _check(output, "".join(reply.texts[output.sequence_index]), guide, request)
         if reply.last_outputs:
             yield reply.counted_last_outputs()
 
@@ -93,17 +91,22 @@ class _Reply:
     def __init__(self) -> None:
         self.texts: dict[int, list[str]] = defaultdict(list)
         self.last_outputs: list[Output] = []
+        self._calls: dict[int, dict[int, CallPiece]] = defaultdict(dict)
         self._usage: dict[str, Any] = {}
 
     def read(self, event: dict[str, Any]) -> list[Output]:
         """The outputs of an event that may go on at once."""
         self._usage = event.get("usage") or self._usage
         early = []
-        for output in map(_read_choice, event.get("choices") or ()):
+        for choice in event.get("choices") or ():
+            output = _read_choice(choice)
             self.texts[output.sequence_index].append(output.text_output)
+            calls = self._calls[output.sequence_index]
+            _gather_calls(choice.get("delta") or choice.get("message") or {}, calls)
             if output.finish_reason:
+                output.tool_calls = list(calls.values())
                 self.last_outputs.append(output)
-            elif output.text_output or output.reasoning_output:
+            elif output.has_news:
                 early.append(output)
         return early
 
@@ -120,17 +123,55 @@ class _Reply:
 def _read_choice(choice: dict[str, Any]) -> Output:
     message = choice.get("delta") or choice.get("message") or {}
     reason: Any = choice.get("finish_reason") or ""
+    if reason == "tool_calls":
+        reason = "stop"
     if reason == "abort":
         raise errors.UnavailableError("the server abandoned the request")
     if reason not in ("", "stop", "length"):
         raise errors.ServerError(f"the server ended the reply with finish_reason {reason!r}")
     text = choice.get("text") or message.get("content") or ""
+    logprobs = choice.get("logprobs") or {}
     return Output(
         text_output=text.encode(errors="replace").decode(),  # JSON can spell half a character.
         reasoning_output=message.get("reasoning") or message.get("reasoning_content") or "",
         finish_reason=reason,
         sequence_index=choice.get("index") or 0,
+        logprobs=logprobs.get("details") or [],
+        cum_log_probs=logprobs.get("cum_logprob") or 0.0,
     )
+
+
+def _gather_calls(message: dict[str, Any], calls: dict[int, CallPiece]) -> None:
+    for position, piece in enumerate(message.get("tool_calls") or ()):
+        index, function = piece.get("index", position), piece.get("function") or {}
+        new = CallPiece(index=index, id="", name="", arguments="", is_complete=True)
+        call = calls.setdefault(index, new)
+        call["id"] = call["id"] or piece.get("id") or f"call{index:05d}"
+        call["name"] += function.get("name") or ""
+        call["arguments"] += function.get("arguments") or ""
+
+
+def _check(last: Output, text: str, guide: Guide | None, request: Request) -> None:
+    """The final check of a sequence: of its calls if it has any, and else of its text."""
+    if last.finish_reason == "length":
+        has_guide = guide or last.tool_calls or request.tool_choice == "required"
+        if has_guide and not request.allow_truncation:
+            raise errors.TruncatedError("max_tokens cut the reply short of its guide's end")
+    elif last.tool_calls:
+        functions = (tool["function"] for tool in json.loads(request.tools or "[]"))
+        schemas = {one["name"]: one.get("parameters") or {} for one in functions}
+        for call in last.tool_calls:
+            if call["name"] not in (request.allowed_tools or schemas):
+                raise errors.CheckFailedError(
+                    f"the server called the unknown tool {call['name']!r}"
+                )
+            call["arguments"] = call["arguments"] or "{}"
+            schema = json.dumps({"type": "object", **schemas[call["name"]]})
+            _guide_from_wire("json_schema", schema).check(call["arguments"])
+    elif request.tool_choice == "required":
+        raise errors.CheckFailedError("the server made no tool call, though one was required")
+    elif guide:
+        guide.check(text)
 
 
 def _read_guide(request: Request) -> Guide | None:

@@ -1,6 +1,5 @@
 """The routes of the OpenAI API. The gateway has checked each request's key and size."""
 
-import asyncio
 import time
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
@@ -18,21 +17,20 @@ from jackstay.errors import (
     UnavailableError,
 )
 from jackstay.frontends.http import Json, json_response, parse_body
-from jackstay.frontends.openai.bodies import Body, ChatBody, CompletionBody
-from jackstay.frontends.openai.deltas import generate, merge
-from jackstay.frontends.openai.replies import ChatReply, TextReply
-from jackstay.frontends.openai.responses import (
-    NotFoundError,
-    ReplyResponse,
-    error_object,
-    error_response,
-)
-from jackstay.frontends.openai.tool_calls import Toolbox, ToolTurn
+from jackstay.frontends.openai.bodies import ModelBody
+from jackstay.frontends.openai.chat import ChatBody, ChatReply
+from jackstay.frontends.openai.completions import CompletionBody, TextReply
+from jackstay.frontends.openai.fields import error_object
+from jackstay.frontends.openai.responses.body import ResponseBody
+from jackstay.frontends.openai.responses.reply import ResponseReply
+from jackstay.frontends.openai.sending import NotFoundError, ReplyResponse, error_response
+from jackstay.frontends.openai.streams import generate
+from jackstay.frontends.openai.tokenizing import DetokenizeBody, TokenizeBody
 
 _NAMES_OF_ANY_MODEL = ("default", *types.MODEL_NAMES)
 """What code written for SGLang, or for Triton, calls a server's one model."""
 
-AnyBody = TypeVar("AnyBody", bound=Body)
+AnyBody = TypeVar("AnyBody", bound=ModelBody)
 
 
 def create_app(transports: Mapping[str, Transport], model_names: Sequence[str]) -> FastAPI:
@@ -42,6 +40,10 @@ def create_app(transports: Mapping[str, Transport], model_names: Sequence[str]) 
     # Plain routes: FastAPI's own would parse each body on the event loop.
     app.add_route("/v1/chat/completions", api.chat, ["POST"])
     app.add_route("/v1/completions", api.complete, ["POST"])
+    app.add_route("/v1/responses", api.respond, ["POST"])
+    for prefix in ("", "/v1"):
+        app.add_route(f"{prefix}/tokenize", api.tokenize, ["POST"])
+        app.add_route(f"{prefix}/detokenize", api.detokenize, ["POST"])
     app.add_route("/v1/models", api.list_models)
     app.add_route("/v1/models/{name:path}", api.get_model)
     app.add_route("/health", api.ready)
@@ -61,25 +63,26 @@ class _Endpoints:
 
     async def chat(self, request: Request) -> Response:
         body = await self._read(request, ChatBody)
-        inputs = body.to_wire()
-        if toolbox := Toolbox.of(body):
-            await asyncio.to_thread(toolbox.check_schemas)
-            turns = [
-                ToolTurn(self._transport(request), inputs, toolbox, index)
-                for index in range(body.n)
-            ]
-            deltas = merge([turn.deltas() for turn in turns])
-        else:
-            deltas = generate(self._transport(request), inputs)
-        return ReplyResponse(ChatReply(body, self._model, deltas), body.stream)
+        outputs = generate(self._transport(request), [body.to_request()])
+        return ReplyResponse(ChatReply(body, self._model, outputs), body.stream)
 
     async def complete(self, request: Request) -> Response:
         body = await self._read(request, CompletionBody)
-        prompts = enumerate(body.to_wire())
-        deltas = merge(
-            [generate(self._transport(request), inputs, at * body.n) for at, inputs in prompts]
-        )
-        return ReplyResponse(TextReply(body, self._model, deltas), body.stream)
+        outputs = generate(self._transport(request), body.to_requests())
+        return ReplyResponse(TextReply(body, self._model, outputs), body.stream)
+
+    async def respond(self, request: Request) -> Response:
+        body = await self._read(request, ResponseBody)
+        outputs = generate(self._transport(request), [body.to_request()])
+        return ReplyResponse(ResponseReply(body, self._model, outputs), body.stream)
+
+    async def tokenize(self, request: Request) -> Response:
+        body = await self._read(request, TokenizeBody)
+        return json_response(await body.answer(self._transport(request)))
+
+    async def detokenize(self, request: Request) -> Response:
+        body = await self._read(request, DetokenizeBody)
+        return json_response(await body.answer(self._transport(request)))
 
     async def list_models(self, _: Request) -> Response:
         return json_response({"object": "list", "data": [self._model_object()]})

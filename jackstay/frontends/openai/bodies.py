@@ -1,62 +1,57 @@
-"""The bodies of /v1/chat/completions and /v1/completions, and the wire requests that they mean."""
+"""What every body that asks for a reply takes, and the request to the core that it means."""
 
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import AliasChoices, Field, ValidationError, model_validator
 
 from jackstay import types
 from jackstay.frontends.openai.fields import FieldError, Fields, Strings, as_json
-from jackstay.frontends.openai.messages import Message, Tool, ToolChoice, for_template
 from jackstay.frontends.openai.spellings import GuideFields
 
 MAX_CHOICES = 128
-MAX_MESSAGES = 10_000
-MAX_TOOLS = 512
-THINKING_END = "</think>"
 
-_THINKING_BUDGETS = {"minimal": 64, "low": 256, "medium": 1024, "high": 4096}
+_HINTS_TO_OPENAI = (
+    "metadata prediction prompt_cache_options prompt_cache_retention service_tier store verbosity"
+)
+_HINTS_TO_OTHERS = (
+    "cache_prompt custom_labels data_parallel_rank media_io_kwargs mm_processor_kwargs priority "
+    "request_id rid routed_dp_rank session_id spaces_between_special_tokens stream_interval "
+    "stream_reasoning"
+)
+_EXTRA_OUTPUTS = (
+    "return_cached_tokens_details return_hidden_states return_prompt_text return_routed_experts "
+    "return_spec_tokens_details return_token_ids return_token_offsets"
+)
 
 
 class StreamOptions(Fields):
     harmless = frozenset({"include_obfuscation"})
-    only_as = {"continuous_usage_stats": False}  # noqa: RUF012
 
     include_usage: bool = False
+    continuous_usage_stats: bool = False
 
 
-class Body(GuideFields, types.SamplingFields):
-    """What both endpoints take. Ranges are checked by `types.Request`."""
+class ModelBody(Fields):
+    model: str | None = None
 
-    harmless = frozenset(
-        {
-            "cache_prompt",
-            "metadata",
-            "prediction",
-            "prompt_cache_options",
-            "prompt_cache_retention",
-            "service_tier",
-        }
-    )
+
+class Body(ModelBody, GuideFields, types.SamplingFields):
+    """Ranges are checked by `types.Request`."""
+
+    harmless = frozenset(f"{_HINTS_TO_OPENAI} {_HINTS_TO_OTHERS}".split())
     only_as = {  # noqa: RUF012
+        **dict.fromkeys(_EXTRA_OUTPUTS.split(), False),
         "best_of": 1,
         "echo": False,
-        "include_stop_str_in_output": False,
-        "logprobs": False,
         "max_tokens": -1,
         "modalities": ["text"],
         "n_predict": -1,
         "separate_reasoning": True,
-        "skip_special_tokens": True,
-        "stop_token_ids": [],
-        "store": False,
-        "stream_reasoning": True,
         "suffix": "",
-        "top_logprobs": 0,
-        "use_beam_search": False,
-        "verbosity": "medium",
+        "truncation_side": "left",
+        "watermarking": False,
     }
 
-    model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     n: int = Field(1, ge=1, le=MAX_CHOICES)
@@ -64,13 +59,27 @@ class Body(GuideFields, types.SamplingFields):
         None, ge=1, validation_alias=AliasChoices("max_tokens", "n_predict")
     )
     max_completion_tokens: int | None = Field(None, ge=1, lt=2**31)
+    timeout_s: float | None = None
+    truncate_prompt_tokens: int | None = None
+    use_beam_search: bool = False
+    length_penalty: float | None = None
+    score_options: list[str] | None = None
+
     stop: Strings | None = None
+    stop_token_ids: list[int] | None = None
+    include_stop_str_in_output: bool | None = Field(
+        None, validation_alias=AliasChoices("include_stop_str_in_output", "no_stop_trim")
+    )
     bad_words: Strings | None = None
     ignore_eos: bool = False
-    timeout_s: float | None = None
+    skip_special_tokens: bool | None = None
+    return_tokens_as_token_ids: bool = False
+    return_logprob_details: bool = False
 
     cache_salt: str | None = None
-    prompt_cache_key: str | None = None
+    prompt_cache_key: str | None = Field(
+        None, validation_alias=AliasChoices("prompt_cache_key", "extra_key")
+    )
     safety_identifier: str | None = None
     user: str | None = None
 
@@ -83,6 +92,12 @@ class Body(GuideFields, types.SamplingFields):
     thinking_budget: int | None = Field(
         None, validation_alias=AliasChoices("thinking_budget", "thinking_token_budget")
     )
+    include_reasoning: bool = True
+
+    @property
+    def num_choices(self) -> int:
+        """For each prompt."""
+        return len(self.score_options or ()) or self.n
 
     @model_validator(mode="before")
     @classmethod
@@ -99,7 +114,7 @@ class Body(GuideFields, types.SamplingFields):
             data["top_k"] = 1
         return data
 
-    def _to_wire(self, **prompt: Any) -> types.Request:
+    def _to_request(self, **more: Any) -> types.Request:
         inputs = {name: getattr(self, name) for name in _SAME_ON_THE_WIRE & self.model_fields_set}
         if guide := self.guide():
             inputs.update(guide.as_inputs(), allow_truncation=True)
@@ -108,76 +123,25 @@ class Body(GuideFields, types.SamplingFields):
         if self.stop:
             inputs["stop_words"] = self.stop
         if self.ignore_eos:
-            if guide:
-                raise FieldError("ignore_eos", "cannot go with a guide, which ends the reply")
+            if guide or "tools" in more:
+                raise FieldError("ignore_eos", "cannot go with a guide or with tools")
             inputs["end_id"] = -1
         if self.n > 1:
             inputs["num_return_sequences"] = self.n
+        if self.use_beam_search:  # As in vLLM, there are as many beams as choices.
+            inputs["beam_width"] = self.n
         if self.grammar_engine == "guidance":
             inputs["grammar_engine"] = "llguidance"
         if any(names := [self.prompt_cache_key, self.safety_identifier, self.user]):
             inputs["cache_key"] = as_json(names)
-        try:
-            return types.Request(**{**prompt, **inputs})
-        except ValidationError as error:
-            raise FieldError.explain(error) from None
+        return make_request(**{**more, **inputs})
 
 
 _SAME_ON_THE_WIRE = Body.model_fields.keys() & types.Request.model_fields.keys()
 
 
-class CompletionBody(Body):
-    prompt: Strings = Field(min_length=1)
-    echo: bool = False
-
-    def to_wire(self) -> list[types.Request]:
-        if len(self.prompt) * self.n > MAX_CHOICES:
-            raise FieldError("prompt", f"prompts times n may be at most {MAX_CHOICES}")
-        echo = {"exclude_input_in_output": False} if self.echo else {}
-        return [self._to_wire(text_input=prompt, **echo) for prompt in self.prompt]
-
-
-class TemplateOptions(Fields):
-    enable_thinking: bool | None = None
-
-
-class ChatBody(Body):
-    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
-    tools: list[Tool] = Field([], max_length=MAX_TOOLS)
-    tool_choice: ToolChoice = ToolChoice(type="auto")
-    parallel_tool_calls: bool = True
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high"] | None = None
-    chat_template_kwargs: TemplateOptions = TemplateOptions()
-    continue_final_message: bool = False
-    add_generation_prompt: bool = True
-
-    def to_wire(self) -> types.Request:
-        inputs = self._conversation()
-        if self.tools and self.tool_choice.type != "none":
-            if self.ignore_eos:
-                raise FieldError("ignore_eos", "cannot go with tools")
-            inputs["tools"] = as_json([tool.model_dump(exclude_none=True) for tool in self.tools])
-        return self._to_wire(**inputs, **self._thinking())
-
-    def _thinking(self) -> dict[str, Any]:
-        is_enabled = self.chat_template_kwargs.enable_thinking
-        if is_enabled is False or self.reasoning_effort == "none":
-            return {"thinking_budget": 0}
-        if self.reasoning_effort is None:
-            return {"thinking_end": THINKING_END} if is_enabled else {}
-        budget = _THINKING_BUDGETS[self.reasoning_effort]
-        if max_tokens := self.max_completion_tokens or self.max_tokens:
-            budget = min(budget, max_tokens // 2)  # Leave room for an answer.
-        return {"thinking_budget": budget}
-
-    def _conversation(self) -> dict[str, Any]:
-        turns = for_template(self.messages)
-        if not self.continue_final_message:
-            if not self.add_generation_prompt:
-                raise FieldError("add_generation_prompt", "false needs continue_final_message")
-            return {"messages": as_json(turns)}
-        *earlier, last = turns
-        if last["role"] != "assistant" or last.get("tool_calls") or not earlier:
-            problem = "needs messages that end in an assistant's text, after some other message"
-            raise FieldError("continue_final_message", problem)
-        return {"messages": as_json(earlier), "reply_prefix": last["content"]}
+def make_request(**inputs: Any) -> types.Request:
+    try:
+        return types.Request(**inputs)
+    except ValidationError as error:
+        raise FieldError.explain(error) from None

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 from pydantic_core import from_json, to_json
 
-from jackstay.errors import RequestError
+from jackstay.errors import JackstayError, RequestError
 
 
 class FieldError(RequestError):
@@ -23,6 +23,17 @@ class FieldError(RequestError):
         field = path.removeprefix(".") or "body"
         problem = _PLAINER.get(first["type"], first["msg"].removeprefix("Value error, "))
         return cls(field, problem)
+
+
+def error_object(error: JackstayError) -> dict[str, Any]:
+    return {
+        "error": {
+            "message": str(error),
+            "type": "invalid_request_error" if error.http_status < 500 else "server_error",
+            "param": error.field if isinstance(error, FieldError) else None,
+            "code": error.code,
+        }
+    }
 
 
 _PLAINER = {
@@ -42,17 +53,22 @@ class Fields(BaseModel):
     """Keys that SDKs send and that ask nothing of the reply."""
     only_as: ClassVar[Mapping[str, object]] = {}
     """Keys that are not supported, with the one value that asks for what happens anyway."""
+    lacks: ClassVar[Mapping[str, str]] = {}
+    """Keys that are not supported, with what to do instead."""
 
     @model_validator(mode="before")
     @classmethod
     def _drop_what_asks_nothing(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        return {
+        data = {
             key: value
             for key, value in data.items()
             if value is not None and key not in cls.harmless and not cls._is_usual(key, value)
         }
+        for key in data.keys() & cls.lacks.keys():
+            raise FieldError(key, f"this field is not supported; {cls.lacks[key]}")
+        return data
 
     @classmethod
     def _is_usual(cls, key: str, value: object) -> bool:

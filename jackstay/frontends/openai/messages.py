@@ -2,10 +2,9 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from jackstay.frontends.openai.fields import FieldError, Fields, JsonText, as_json
-from jackstay.frontends.openai.spellings import WireGuide
 
 
 class TextPart(Fields):
@@ -36,14 +35,14 @@ def _text_as_parts(content: Any) -> Any:
 
 class Message(Fields):
     # A reply is usually sent back just as the SDK returned it.
-    harmless = frozenset(
-        {"annotations", "parsed", "reasoning", "reasoning_content", "provider_specific_fields"}
-    )
+    harmless = frozenset({"annotations", "parsed", "provider_specific_fields"})
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[list[TextPart], BeforeValidator(_text_as_parts)] | None = None
     name: str | None = None
     refusal: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
 
@@ -59,28 +58,23 @@ class Message(Fields):
 
 
 def for_template(messages: list[Message]) -> list[dict[str, Any]]:
-    """Each with its content as one text, and each result with the name of its function."""
+    """Each with its content as one text."""
     turns = []
-    called: dict[str, str] = {}
+    called: set[str] = set()
     for position, message in enumerate(messages):
         turn = message.model_dump(exclude_none=True, exclude={"content", "refusal"})
         turn["content"] = "\n".join(part.text for part in message.content or [])
         turn["content"] += message.refusal or ""
-        called.update({call.id: call.function.name for call in message.tool_calls or []})
-        if message.tool_call_id is not None:
-            if message.tool_call_id not in called:
-                field = f"messages[{position}].tool_call_id"
-                raise FieldError(field, "no earlier assistant message has a tool call with this id")
-            turn["name"] = called[message.tool_call_id]
+        called.update(call.id for call in message.tool_calls or [])
+        if message.tool_call_id is not None and message.tool_call_id not in called:
+            field = f"messages[{position}].tool_call_id"
+            raise FieldError(field, "no earlier assistant message has a tool call with this id")
         turns.append(turn)
     return turns
 
 
-FUNCTION_NAME = r"[\w.:/-]{1,128}"
-
-
 class FunctionName(Fields):
-    name: str = Field(pattern=f"^{FUNCTION_NAME}$")
+    name: str = Field(pattern=r"^[\w.:/-]{1,128}$")
 
 
 class Function(FunctionName):
@@ -88,17 +82,6 @@ class Function(FunctionName):
 
     description: str | None = None
     parameters: dict[str, Any] | None = None
-
-    @field_validator("parameters")
-    @classmethod
-    def _is_an_object(cls, parameters: dict[str, Any]) -> dict[str, Any]:
-        if parameters.get("type", "object") != "object":
-            raise ValueError('must be a schema of "type": "object"')
-        return parameters
-
-    def arguments_guide(self) -> WireGuide:
-        schema = self.parameters or {"properties": {}, "additionalProperties": False}
-        return WireGuide("json_schema", as_json({"type": "object", **schema}))
 
 
 class Tool(Fields):
@@ -134,3 +117,29 @@ class ToolChoice(Fields):
             if (self.type == key) != (key in self.model_fields_set):
                 raise ValueError(f"type {key!r} and the field {key!r} go together")
         return self
+
+
+def tool_inputs(tools: list[Tool], choice: ToolChoice, is_parallel: bool) -> dict[str, Any]:
+    """The inputs of the core that OpenAI's `tools` and `tool_choice` mean."""
+    names = {tool.function.name for tool in tools}
+    if len(names) < len(tools):
+        raise FieldError("tools", "two functions have the same name")
+    if choice.type == "none" or (choice.type == "auto" and not tools):
+        return {}
+    if not tools:
+        raise FieldError("tool_choice", "asks for a call, but the request has no tools")
+    mode, allowed = choice.type, []
+    if choice.function:
+        mode, allowed, is_parallel = "required", [choice.function.name], False
+    if choice.allowed_tools:
+        mode = choice.allowed_tools.mode
+        allowed = [tool.function.name for tool in choice.allowed_tools.tools]
+    if unknown := set(allowed) - names:
+        raise FieldError("tool_choice", f"tools has no function named {min(unknown)!r}")
+    return {
+        "tools": as_json([tool.model_dump(exclude_none=True) for tool in tools]),
+        "tool_choice": mode,
+        "allowed_tools": allowed or None,
+        "parallel_tool_calls": is_parallel,
+        "allow_truncation": True,
+    }

@@ -6,25 +6,19 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from jackstay.errors import JackstayError, RequestError
-from jackstay.frontends.http import CancellableResponse, json_response, send_events, start_events
-from jackstay.frontends.openai.fields import FieldError
-from jackstay.frontends.openai.replies import Json, Reply
+from jackstay.frontends.http import (
+    CancellableResponse,
+    json_response,
+    send_events,
+    start_events,
+)
+from jackstay.frontends.openai.fields import error_object
+from jackstay.frontends.openai.replies import Reply
 
 
 class NotFoundError(RequestError):
     code = "model_not_found"
     http_status = 404
-
-
-def error_object(error: JackstayError) -> Json:
-    return {
-        "error": {
-            "message": str(error),
-            "type": "invalid_request_error" if error.http_status < 500 else "server_error",
-            "param": error.field if isinstance(error, FieldError) else None,
-            "code": error.code,
-        }
-    }
 
 
 def error_response(error: JackstayError) -> Response:
@@ -49,13 +43,14 @@ class ReplyResponse(CancellableResponse):
         await json_response(await self._reply.whole())(scope, receive, send)
 
     async def _write_events(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with aclosing(self._reply.chunks()) as groups:
-            chunks = await anext(groups)
+        is_named = self._reply.names_events
+        async with aclosing(self._reply.events()) as groups:
+            events = await anext(groups)
             await start_events(send)
             try:
-                await send_events(send, chunks)
-                async for chunks in groups:
-                    await send_events(send, chunks)
+                await send_events(send, events, is_named)
+                async for events in groups:
+                    await send_events(send, events, is_named)
             except JackstayError as error:
-                await send_events(send, [error_object(error)])
-        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+                await send_events(send, [self._reply.error_event(error)], is_named)
+        await send({"type": "http.response.body", "body": b"" if is_named else b"data: [DONE]\n\n"})

@@ -1,0 +1,1 @@
+"""Tool calls whose arguments fit their schema, on any model and any backend."""

@@ -56,6 +56,15 @@ def test_inference_needs_the_key(guarded, door):
             assert client.generate(PROMPT, Guide.choice(["a", "b"])) in ("a", "b")
 
 
+@pytest.mark.parametrize("door", ["http_url", "grpc_url", "openai_url"])
+def test_keys_share_no_prefix_even_with_the_same_salt(guarded, door):
+    def num_cached(key):
+        with Client(getattr(guarded, door), api_key=key) as client:
+            return client.reply(PROMPT * 20, max_tokens=1, cache_salt=door).num_cached_tokens
+
+    assert [num_cached(key) > 0 for key in (KEY, OTHER_KEY, KEY)] == [False, False, True]
+
+
 def test_health_and_metrics_need_no_key(guarded):
     for path in ("/v2/health/live", "/v2/health/ready", "/v2/models/ensemble/ready"):
         assert status_of(guarded.http_url + path) == 200

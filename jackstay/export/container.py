@@ -48,7 +48,7 @@ class Container:
 
     @property
     def readiness(self) -> tuple[str, str]:
-        """A port's name and a path. The OpenAI API's answer covers Triton too."""
+        """The port's name and the path of the readiness probe. Both depend on Triton's state."""
         if self.server.openai:
             return "openai_port", "/health/ready"
         return "http_port", "/v2/health/ready"

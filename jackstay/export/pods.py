@@ -11,7 +11,7 @@ START_TIMEOUT_S = 7200
 """For the first start, which downloads and builds the model."""
 
 _PROBE_PERIOD_S = 5
-_UNLISTING_S = 5
+_ENDPOINT_REMOVAL_S = 5
 # A command that ssh starts would otherwise lack the image's PATH and library settings.
 _SSHD = (
     "env > /root/.ssh/environment && exec /usr/sbin/sshd -D -e"
@@ -45,7 +45,7 @@ def server_pod(container: Container) -> Manifest:
         readinessProbe=_probe(ready_port, ready_path, 2),
         livenessProbe=_probe("http_port", "/v2/health/live", 6),
         # The Service must stop sending requests before the server stops taking them.
-        lifecycle={"preStop": {"exec": {"command": ["sleep", str(_UNLISTING_S)]}}},
+        lifecycle={"preStop": {"exec": {"command": ["sleep", str(_ENDPOINT_REMOVAL_S)]}}},
     )
     pod["metadata"]["annotations"] = {
         "prometheus.io/scrape": "true",
@@ -108,7 +108,7 @@ def _pod(container: Container, component: str, **fields: Any) -> Manifest:
     spec = {
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,
-        "terminationGracePeriodSeconds": container.stop_timeout_s + _UNLISTING_S,
+        "terminationGracePeriodSeconds": container.stop_timeout_s + _ENDPOINT_REMOVAL_S,
         "containers": [process],
         "volumes": volumes,
     }

@@ -32,7 +32,7 @@ _STAY_LOCAL = {
     "no_proxy": "*",
     "no_grpc_proxy": "*",
 }
-# Open MPI would bind each rank to one core, and rank 0 is many threads and processes.
+# Open MPI would bind each rank to one core, but rank 0 runs many threads and processes.
 _NO_CORE_BINDING = {"OMPI_MCA_hwloc_base_binding_policy": "none"}
 _ENV_ESCAPES = str.maketrans(
     {" ": r"\_", "\t": r"\t", "\n": r"\n", '"': r"\"", "$": r"\$", "\\": r"\\"}
@@ -49,6 +49,7 @@ class LaunchPlan:
     world_size: int
     has_other_models: bool = False
     lacks_tensors: bool = False
+    """This and `has_other_models` are as `Repository` reports them."""
     model_names: tuple[str, ...] = ()
     """What OpenAI requests may call the model, beside the deployment's name for it."""
     worker_models: tuple[str, ...] = (TOKEN_MODEL_NAME,)
@@ -146,7 +147,7 @@ class LaunchPlan:
             f"--id={name}",
             f"--model-repository={self.repository}",
             f"--log-info={str(self.options.verbose).lower()}",
-            # Past this Triton hangs on its way out, so the supervisor's limit has to come first.
+            # Triton hangs once this timeout has passed, so the supervisor's own must pass first.
             f"--exit-timeout-secs={math.ceil(self.options.drain_timeout_s) + 10}",
             f"--backend-config=python,shm-region-prefix-name={name}_{rank}_",
         ]

@@ -1,4 +1,4 @@
-"""Processes by their session, which an orphan keeps and which mpirun's ranks do not leave."""
+"""Finding and killing processes by session id, which orphans and mpirun's ranks both keep."""
 
 import os
 import time
@@ -19,7 +19,7 @@ def find_members(session_ids: Collection[int]) -> list[psutil.Process]:
     return members
 
 
-def with_offshoots(session_ids: Collection[int]) -> set[int]:
+def with_descendant_sessions(session_ids: Collection[int]) -> set[int]:
     """Add the sessions that their members' descendants have started, as MPI's daemon does."""
     found = set(session_ids)
     for member in find_members(session_ids):
@@ -31,7 +31,7 @@ def with_offshoots(session_ids: Collection[int]) -> set[int]:
 
 
 def kill_sessions(session_ids: Collection[int]) -> None:
-    session_ids = with_offshoots(session_ids)
+    session_ids = with_descendant_sessions(session_ids)
     deadline = time.monotonic() + _KILL_TIMEOUT_S
     while (members := find_members(session_ids)) and time.monotonic() < deadline:
         for process in members:

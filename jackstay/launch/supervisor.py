@@ -16,7 +16,7 @@ from jackstay.frontends.triton.drain import Drain
 from jackstay.launch.children import Child
 from jackstay.launch.plan import LaunchPlan
 from jackstay.launch.probes import Probes
-from jackstay.launch.sessions import find_members, is_alive, with_offshoots
+from jackstay.launch.sessions import find_members, is_alive, with_descendant_sessions
 from jackstay.launch.summary import summarize
 from jackstay.launch.triton import STUB
 from jackstay.launch.workspace import Workspace
@@ -27,7 +27,7 @@ _WATCH_INTERVAL_S = 0.5
 _PROBE_INTERVAL_S = 2
 _GAUGE_LAG_S = 0.25
 _EXIT_GRACE_S = 3
-_REAPING_S = 5
+_MAX_ZOMBIE_S = 5
 _CUT_GRACE_S = 2
 
 
@@ -102,7 +102,8 @@ class Server:
             aliased.triton_command(workspace, backend_dir),
             workspace,
             plan.triton_environment(workspace),
-            # Python models import from the current folder. Others' configs hold relative paths.
+            # Python models import from the current folder, so ours get a safe one. A repository
+            # that jackstay did not write may hold paths relative to the user's.
             cwd=plan.repository if plan.deployment else None,
             hide_cpu_noise=plan.triton.is_from_wheel and not plan.options.verbose,
         )
@@ -118,10 +119,10 @@ class Server:
             for child in self._children:
                 if not child.is_running:
                     raise SetupError(f"{child.describe_exit()} The cause:\n{child.find_cause()}")
-            # Triton reaps a stub that it has ended, but waits for ever on one that never started.
+            # Triton waits for ever on a stub that crashed as it started, which stays a zombie.
             now = time.monotonic()
             dead_since = {pid: dead_since.get(pid, now) for pid in self._find_dead_stubs()}
-            if now - min(dead_since.values(), default=now) > _REAPING_S:
+            if now - min(dead_since.values(), default=now) > _MAX_ZOMBIE_S:
                 cause = self._triton.find_cause()
                 raise SetupError(f"A model's process crashed as it started. The log:\n{cause}")
             if now > deadline:
@@ -129,7 +130,7 @@ class Server:
                     f"The model did not load in {limit_s:g} s. Raise --load-timeout-s."
                 )
             time.sleep(_POLL_S)
-        self._workspace.adopt(with_offshoots([self._triton.process.pid]))
+        self._workspace.adopt(with_descendant_sessions([self._triton.process.pid]))
         if self.plan.deployment:
             self._stubs = self._find(STUB)
             self._limits = self._probes.prove_guides()

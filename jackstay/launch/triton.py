@@ -48,7 +48,7 @@ class Triton:
 
     @property
     def backends(self) -> dict[str, Path]:
-        """Empty for a wrapper script, behind which we cannot see."""
+        """Empty for a wrapper script, whose backends cannot be found from its path."""
         own = self.home / "backends"
         extra = filter(None, os.environ.get("JACKSTAY_BACKEND_DIR", "").split(os.pathsep))
         folders = [own if own.is_dir() else _SYSTEM_HOME / "backends", *map(Path, extra)]

@@ -124,7 +124,7 @@ def sweep_workspaces() -> list[Workspace]:
     in_use = []
     for folder in _parent().glob(f"{_PREFIX}*/"):
         with suppress(FileNotFoundError):
-            # One with no record yet is about to be locked.
+            # A folder with no record is still being set up by its supervisor.
             if folder.lstat().st_uid == os.getuid() and (folder / _RECORD).exists():
                 if (workspace := Workspace(folder)).is_in_use():
                     in_use.append(workspace)

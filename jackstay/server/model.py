@@ -17,9 +17,9 @@ from jackstay.frontends.triton.shared_memory import make_shared_memory_private
 from jackstay.frontends.triton.triton_call import TritonCall
 from jackstay.models.tokenizer import Tokenizer
 
-# A decode step gives up the GIL dozens of times. While a guide compiles, each would cost it
-# Python's default turn of 5 ms.
-_GIL_TURN_S = 0.0005
+# A decode step releases the GIL dozens of times. While another thread compiles a guide, getting it
+# back would each time take Python's default switch interval of 5 ms.
+_GIL_SWITCH_INTERVAL_S = 0.0005
 
 
 class TritonPythonModel:
@@ -36,9 +36,9 @@ class TritonPythonModel:
         runtime = self.load_runtime(deployment, tokenizer)
         self._pipeline = Pipeline(tokenizer, runtime, deployment.limits)
         self._dispatcher = Dispatcher(self._pipeline, Publisher(pb_utils, deployment.model))
-        # Else each full collection would pause all requests to walk the libraries' objects.
+        # Else each full garbage collection would pause all requests to walk the libraries' objects.
         gc.freeze()
-        sys.setswitchinterval(_GIL_TURN_S)
+        sys.setswitchinterval(_GIL_SWITCH_INTERVAL_S)
         self._thread = LoopThread()
         self._thread.run(self._dispatcher.open())
 

@@ -1,4 +1,4 @@
-"""The model that Triton loads as `ensemble`: another door to `tensorrt_llm_bls`."""
+"""The model that Triton loads as `ensemble`: it relays each call to `tensorrt_llm_bls`."""
 
 import asyncio
 import itertools

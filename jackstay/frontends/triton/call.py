@@ -1,4 +1,4 @@
-"""A request as it arrived, and the way back to its client."""
+"""A request's tensors, and the means to respond to it."""
 
 from abc import ABC, abstractmethod
 from collections import OrderedDict
@@ -15,10 +15,10 @@ Failure = tuple[str, str]
 """A message, and the name of Triton's error code."""
 
 POLL_INTERVAL_S = 0.1
-# Triton must be asked about each call in turn, so with many in flight each is asked less often.
+# Checking one call for cancellation is a round trip to Triton, so each poll checks only some.
 _MAX_POLLS = 32
-# Triton has no code for 504, and calls its own timeouts unavailable too. Its generate endpoints
-# lose the code and answer 400 to any error of a model, so clients go by the message's tag.
+# Triton has no code for 504, and calls its own timeouts unavailable too. A gRPC stream loses the
+# code in any case, so the gateway and the clients go by the tag in the message.
 _ERROR_CODES = {400: "INVALID_ARG", 503: "UNAVAILABLE", 504: "UNAVAILABLE"}
 # An input, and the outputs that its sender reads even where they hold only defaults.
 _EXPECTED_OUTPUTS = {
@@ -63,7 +63,7 @@ _Call = TypeVar("_Call", bound=Call)
 
 
 def poll_cancelled(calls: OrderedDict[_Call, Any]) -> list[_Call]:
-    """Ask about those that were asked longest ago, and move them to the end."""
+    """Check the calls that were checked longest ago, and return the cancelled ones."""
     asked = list(islice(calls, _MAX_POLLS))
     for call in asked:
         calls.move_to_end(call)

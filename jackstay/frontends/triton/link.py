@@ -25,7 +25,7 @@ class Link:
     """Carries tuples of plain values. All that are sent in one turn of the loop share a write."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        # Anyone on the machine can reach an abstract socket, and it lies behind the API key.
+        # Any user of the machine can connect to an abstract socket, and would bypass the API key.
         peer = writer.get_extra_info("socket").getsockopt(
             socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size
         )

@@ -1,12 +1,13 @@
-"""How close the 8-bit CPU engine stays to transformers at full precision.
+"""How close the quantized CPU engines, and llama.cpp's files, stay to full precision.
 
 python -m benchmarks.quality smollm2-135m benchmarks/workloads/*.jsonl
 """
 
 import json
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cyclopts
 import numpy as np
@@ -14,12 +15,15 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from jackstay.backends.openvino.runner import OpenVinoRunner
-from jackstay.backends.openvino.stored_engine import export_engine
-from jackstay.config import CpuOptions
+from jackstay.backends.prepare import prepare
+from jackstay.config import CpuOptions, ModelSettings, Quantization
 from jackstay.engine.blocks import BlockTable
 from jackstay.engine.sequence import Chunk, Sequence
 from jackstay.models.sources import fetch_checkpoint
 from jackstay.models.tokenizer import Tokenizer
+
+Reference = list[tuple[list[int], torch.Tensor]]
+"""Texts, each with its logits at full precision."""
 
 
 class Agreement(NamedTuple):
@@ -27,35 +31,76 @@ class Agreement(NamedTuple):
     mean_kl: float
     top_1: float
 
+    def __str__(self) -> str:
+        return f"KL {self.mean_kl:.4f}, top-1 {self.top_1:.1%}, {self.num_positions} positions"
+
+
+def make_reference(
+    checkpoint_dir: Path, prompts: list[list[int]], reply_tokens: int = 0
+) -> Reference:
+    """Each prompt with transformers' greedy reply."""
+    model = AutoModelForCausalLM.from_pretrained(checkpoint_dir, dtype=torch.float32)
+    if reply_tokens:
+        generate = partial(model.generate, max_new_tokens=reply_tokens, do_sample=False)
+        prompts = [generate(torch.tensor([tokens]))[0].tolist() for tokens in prompts]
+    return [(tokens, run_transformers(model, tokens)) for tokens in prompts]
+
 
 @torch.no_grad()
-def compare_with_transformers(
-    runner: OpenVinoRunner, checkpoint_dir: Path, prompts: list[list[int]], reply_tokens: int = 0
-) -> Agreement:
-    """Over each prompt and transformers' greedy reply. A shared prefix counts once."""
-    model = AutoModelForCausalLM.from_pretrained(checkpoint_dir, dtype=torch.float32)
+def run_transformers(model: Any, tokens: list[int]) -> torch.Tensor:
+    return model(torch.tensor([tokens])).logits[0]
+
+
+def run_engine(runner: OpenVinoRunner, tokens: list[int]) -> torch.Tensor:
+    sequence = Sequence(tokens, table=BlockTable(list(range(runner.num_blocks))))
+    hidden = runner.forward([Chunk(sequence, 0, tokens, list(range(len(tokens))))])
+    return torch.from_numpy(np.array(runner.compute_logits(hidden, [None] * len(tokens))))
+
+
+def compare(reference: Reference, run: Callable[[list[int]], torch.Tensor]) -> Agreement:
+    """A prefix that several texts share counts once."""
     scores: dict[tuple[int, ...], tuple[float, bool]] = {}
-    for tokens in prompts:
-        if reply_tokens:
-            prompt = torch.tensor([tokens])
-            tokens = model.generate(prompt, max_new_tokens=reply_tokens, do_sample=False)[
-                0
-            ].tolist()
-        exact = model(torch.tensor([tokens])).logits[0].log_softmax(-1)
-        sequence = Sequence(tokens, table=BlockTable(list(range(runner.num_blocks))))
-        hidden = runner.forward([Chunk(sequence, 0, tokens, list(range(len(tokens))))])
-        logits = np.array(runner.compute_logits(hidden, [None] * len(tokens)))
-        ours = torch.from_numpy(logits).log_softmax(-1)
-        divergences = (exact.exp() * (exact - ours)).sum(-1).tolist()
-        agreements = (exact.argmax(-1) == ours.argmax(-1)).tolist()
+    for tokens, logits in reference:
+        exact, other = logits.log_softmax(-1), run(tokens).log_softmax(-1)
+        divergences = (exact.exp() * (exact - other)).sum(-1).tolist()
+        agreements = (exact.argmax(-1) == other.argmax(-1)).tolist()
         for position, score in enumerate(zip(divergences, agreements, strict=True)):
             scores[tuple(tokens[: position + 1])] = score
     mean_kl, top_1 = np.mean(list(scores.values()), axis=0)
     return Agreement(len(scores), mean_kl, top_1)
 
 
-def main(model: str, *workloads: Path, rows: int = 16, reply_tokens: int = 32) -> None:
-    """Compare next-token distributions on the first rows of each workload."""
+def compare_engine(reference: Reference, model: str, quantization: Quantization) -> Agreement:
+    engine_dir = prepare(model, ModelSettings(backend="cpu", quantization=quantization)).engine_dir
+    assert engine_dir
+    return compare(reference, partial(run_engine, OpenVinoRunner(engine_dir, CpuOptions())))
+
+
+def compare_gguf(reference: Reference, file: Path) -> Agreement:
+    """transformers expands the weights, so llama.cpp's rounding of activations is left out."""
+    model = AutoModelForCausalLM.from_pretrained(
+        file.parent, gguf_file=file.name, dtype=torch.float32
+    )
+    return compare(reference, partial(run_transformers, model))
+
+
+def main(
+    model: str,
+    *workloads: Path,
+    rows: int = 16,
+    reply_tokens: int = 32,
+    quantization: tuple[Quantization, ...] = ("int8",),
+    gguf: tuple[Path, ...] = (),
+) -> None:
+    """Compare next-token distributions on the first rows of each workload.
+
+    Parameters
+    ----------
+    quantization
+        An engine to compare. Repeat the flag for each.
+    gguf
+        A file of the same model to compare, which needs the package gguf. Repeat it for each.
+    """
     checkpoint_dir = fetch_checkpoint(model).folder
     tokenizer = Tokenizer(checkpoint_dir)
     prompts = [
@@ -65,11 +110,11 @@ def main(model: str, *workloads: Path, rows: int = 16, reply_tokens: int = 32) -
         for workload in workloads
         for line in workload.read_text(encoding="utf-8").splitlines()[:rows]
     ]
-    with TemporaryDirectory() as engine_dir:
-        export_engine(checkpoint_dir, Path(engine_dir), "int8")
-        runner = OpenVinoRunner(Path(engine_dir), CpuOptions())
-        result = compare_with_transformers(runner, checkpoint_dir, prompts, reply_tokens)
-    print(f"{result.num_positions} positions: KL {result.mean_kl:.4f}, top-1 {result.top_1:.1%}")
+    reference = make_reference(checkpoint_dir, prompts, reply_tokens)
+    for name in quantization:
+        print(f"{name}: {compare_engine(reference, model, name)}", flush=True)
+    for file in gguf:
+        print(f"{file.name}: {compare_gguf(reference, file)}", flush=True)
 
 
 if __name__ == "__main__":

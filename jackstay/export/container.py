@@ -10,6 +10,7 @@ from jackstay.backends.base import Backend, LaunchRequest
 from jackstay.backends.building import fetch_configs
 from jackstay.backends.choice import CONTAINER_BACKEND
 from jackstay.backends.gpus import visible_gpus
+from jackstay.backends.openvino.architecture import runs_on_openvino
 from jackstay.backends.options import refuse_tensorrt_options
 from jackstay.backends.prepare import adopt_engine
 from jackstay.config import BackendName, ModelSettings, to_flags
@@ -17,6 +18,7 @@ from jackstay.errors import SetupError, UnavailableError
 from jackstay.export.options import ExportOptions
 from jackstay.launch.network import flag_name
 from jackstay.launch.options import ServerOptions
+from jackstay.models.checkpoint import Checkpoint
 from jackstay.models.hub import HubAccessError
 from jackstay.models.progress import report
 from jackstay.models.sources import find_hub_id
@@ -58,11 +60,15 @@ def describe_container(
     model: str, settings: ModelSettings, server: ServerOptions, export: ExportOptions
 ) -> Container:
     _check_options(server, export)
-    backend_name = settings.backend or _choose_backend(settings, export)
+    checkpoint = _fetch_if_reachable(model, settings)
+    backend_name = settings.backend or _choose_backend(checkpoint, settings, export)
     backend = get_backend(backend_name or CONTAINER_BACKEND)
     backend.check_runtime_options(settings)
     num_gpus = _count_gpus(backend, settings, export.num_nodes)
-    _check_model(model, settings, backend)
+    if checkpoint and settings.engine_dir:
+        adopt_engine(backend, settings.engine_dir, checkpoint, settings)
+    elif checkpoint:
+        backend.check_model(checkpoint, settings)
     folders: dict[PurePosixPath, Path] = {}
 
     def mount(kind: str, folder: str | Path) -> str:
@@ -101,21 +107,18 @@ def _check_options(server: ServerOptions, export: ExportOptions) -> None:
         raise SetupError(f"--min-replicas is above --max-replicas, {export.max_replicas}.")
 
 
-def _check_model(model: str, settings: ModelSettings, backend: Backend) -> None:
-    """Refuse now what the container would refuse when it starts."""
+def _fetch_if_reachable(model: str, settings: ModelSettings) -> Checkpoint | None:
     try:
-        checkpoint = fetch_configs(model, settings)
+        return fetch_configs(model, settings)
     except (UnavailableError, HubAccessError) as obstacle:
         # The container may have the network or the token that this machine lacks.
         report(f"Warning: the flags were not checked against the model. {obstacle}")
-        return
-    if settings.engine_dir:
-        adopt_engine(backend, settings.engine_dir, checkpoint, settings)
-    else:
-        backend.check_model(checkpoint, settings)
+        return None
 
 
-def _choose_backend(settings: ModelSettings, export: ExportOptions) -> BackendName | None:
+def _choose_backend(
+    checkpoint: Checkpoint | None, settings: ModelSettings, export: ExportOptions
+) -> BackendName | None:
     """None leaves the choice among the GPU backends to the container, which knows the model."""
     if export.num_nodes > 1:
         report("Backend: pytorch, because the model spans nodes")
@@ -127,8 +130,11 @@ def _choose_backend(settings: ModelSettings, export: ExportOptions) -> BackendNa
     if is_for_gpus:
         report("Backend: the first that NVIDIA's container can run the model on")
         return None
-    report("Backend: cpu, because nothing here points to a GPU. For GPUs, pass --backend.")
-    return "cpu"
+    name: BackendName = (
+        "transformers" if checkpoint and not runs_on_openvino(checkpoint.config) else "cpu"
+    )
+    report(f"Backend: {name}, because nothing here points to a GPU. For GPUs, pass --backend.")
+    return name
 
 
 def _count_gpus(backend: Backend, settings: ModelSettings, num_nodes: int) -> int:
@@ -136,6 +142,11 @@ def _count_gpus(backend: Backend, settings: ModelSettings, num_nodes: int) -> in
         raise SetupError("--num-nodes needs --backend pytorch.")
     if not backend.needs_gpu:
         refuse_tensorrt_options(settings)
+        if settings.cpu.device not in (None, "cpu"):
+            raise SetupError(
+                f"The exported image has torch for CPUs only, not for {settings.cpu.device}. "
+                "For GPUs, export with --backend pytorch."
+            )
         return 0
     engine_dir = settings.engine_dir and settings.engine_dir.expanduser()
     request = LaunchRequest(engine_dir=engine_dir, asked_world_size=settings.world_size)

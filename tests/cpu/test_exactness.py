@@ -1,13 +1,14 @@
 """Full precision agrees with transformers; 8 bits stay close to it; batching changes nothing."""
 
 import copy
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from transformers import ROPE_INIT_FUNCTIONS, AutoModelForCausalLM, Qwen2Config
 
-from benchmarks.quality import compare_with_transformers
+from benchmarks.quality import compare, make_reference, run_engine
 from jackstay.backends.openvino.architecture import Architecture
 from jackstay.backends.openvino.stored_engine import export_engine
 from jackstay.core.runtime import Job
@@ -133,7 +134,7 @@ def test_a_seeded_8_bit_reply_does_not_depend_on_the_schedule(int8_runner, check
 
 def test_8_bits_stay_close_to_full_precision(int8_runner, checkpoint_dir):
     text = Tokenizer(checkpoint_dir).encode(STORY)
-    agreement = compare_with_transformers(int8_runner, checkpoint_dir, [text])
+    agreement = compare(make_reference(checkpoint_dir, [text]), partial(run_engine, int8_runner))
     assert 0 < agreement.mean_kl < 0.01
     assert agreement.top_1 > 0.85
 

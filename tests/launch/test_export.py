@@ -15,7 +15,7 @@ from jackstay.client import Client
 from jackstay.errors import AuthenticationError
 from jackstay.guides import Guide
 from tests.launch.traces import eventually, status_of
-from tests.models.conftest import cache
+from tests.models.conftest import cache, edit_json
 from tests.servers import JACKSTAY, SMALL_CPU, Server, free_ports, port_flags
 
 __all__ = ["cache"]
@@ -187,6 +187,7 @@ def test_an_engine_gives_the_number_of_gpus(export, llama, make_engine):
         ("--num-nodes=2 --tensor-parallel=2 --backend=cpp", "needs --backend pytorch"),
         ("--backend=cpu --tensor-parallel=2", "need a GPU backend"),
         ("--backend=cpp --threads=2", "--threads cannot be used: it is not for the cpp backend"),
+        ("--backend=transformers --device=cuda", "torch for CPUs only"),
         ("--http-port=0", "--http-port needs a fixed port"),
         ("--min-replicas=5", "above --max-replicas"),
         ("--nodes=a,b", "--num-nodes"),
@@ -212,6 +213,13 @@ def test_what_a_dry_run_refuses_is_refused_in_the_same_words(jackstay, llama, tm
     assert error
     assert error == jackstay("build", llama, *flags.split(), "--dry-run").error
     assert not (tmp_path / "deploy").exists()
+
+
+def test_a_family_that_cpu_lacks_gets_transformers_in_the_cpu_image(export, llama):
+    edit_json(llama / "config.json", model_type="granite")
+    exported = export(llama)
+    assert "--backend=transformers" in exported.command
+    assert "FROM python" in exported.dockerfile
 
 
 def test_a_model_that_only_the_container_can_reach_is_exported_with_a_warning(jackstay, tmp_path):

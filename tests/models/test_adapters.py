@@ -15,7 +15,6 @@ from tests.models.conftest import edit_json
 from tests.tiny_models import make_adapter, make_tiny_llama
 
 PROMPT = "The quick brown fox"
-BACKENDS = ["cpu", "transformers"]
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -37,7 +36,7 @@ def adapter(llama, tmp_path):
     return make_adapter(llama, tmp_path / "adapter")
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", ["cpu", "transformers"])
 @pytest.mark.parametrize(
     "config",
     [

@@ -54,6 +54,14 @@ class Architecture(BaseModel):
         )
 
 
+def runs_on_openvino(config: dict[str, Any]) -> bool:
+    try:
+        Architecture.from_config(config)
+    except (SetupError, KeyError):
+        return False
+    return True
+
+
 def _rope_frequencies(rope: dict[str, Any], head_size: int) -> list[float]:
     frequencies = rope.get("rope_theta", _DEFAULT_THETA) ** -(
         np.arange(0, head_size, 2) / head_size

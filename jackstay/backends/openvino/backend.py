@@ -13,6 +13,7 @@ from jackstay.config import BuildOptions, Deployment
 from jackstay.errors import SetupError
 from jackstay.models.cache import Recipe
 from jackstay.models.checkpoint import Checkpoint
+from jackstay.models.progress import report
 
 if TYPE_CHECKING:
     from jackstay.core.runtime import Runtime
@@ -54,7 +55,13 @@ class CpuBackend(Backend):
                     "`save_pretrained`."
                 )
             checkpoint.link_into(scratch / "checkpoint")
-            stored_engine.export_engine(scratch / "checkpoint", output, precision)
+            first = "int8" if precision == "int4" else precision
+            stored_engine.export_engine(scratch / "checkpoint", output, first)
+            if precision == "int4":
+                from jackstay.backends.openvino.int4 import reduce_to_int4
+
+                report("Fitting the weights to 4 bits, which takes minutes per billion of them")
+                reduce_to_int4(output, checkpoint.config.get("bos_token_id"))
 
         recipe = Recipe(
             kind="openvino",
@@ -92,11 +99,11 @@ def _choose_precision(options: BuildOptions) -> stored_engine.Precision:
     if options.dtype not in ("auto", "float32"):
         raise SetupError(f"The cpu backend has no --dtype {options.dtype}; it has float32.")
     match options.quantization or ("int8" if options.dtype == "auto" else "none"):
-        case "int8":
-            return "int8"
+        case "int8" | "int4" as bits:
+            return bits
         case "none":
             return "float32"
         case other:
             raise SetupError(
-                f"The cpu backend has no --quantization {other}; it has int8 and none."
+                f"The cpu backend has no --quantization {other}; it has int8, int4 and none."
             )

@@ -11,9 +11,17 @@ from jackstay.backends.openvino.stored_engine import ZERO_POINT, Weights
 Node = Any
 
 
-def build_body(architecture: Architecture, weights: Weights) -> ov.Model:
-    """Embeddings in; out come the final hidden states of the rows named by `sample_rows`."""
-    return _Body(architecture, weights).build()
+def build_body(architecture: Architecture, weights: Weights, exposes_inputs: bool) -> ov.Model:
+    """Embeddings in; out come the final hidden states of the rows named by `sample_rows`.
+
+    With `exposes_inputs`, further outputs hold what each `qkv`, `out` and `gate` matrix took in.
+    """
+    body = _Body(architecture, weights)
+    outputs = [body.build().output(0)]
+    for name, rows in body.matrix_inputs.items() if exposes_inputs else ():
+        outputs.append(rows)
+        rows.set_names({name})
+    return ov.Model(outputs, body.parameters)
 
 
 def build_head(architecture: Architecture, weights: Weights) -> ov.Model:
@@ -27,6 +35,7 @@ class _Body:
         self.shape = architecture
         self.weights = weights
         self.parameters: list[Node] = []
+        self.matrix_inputs: dict[str, Node] = {}
         self.embeddings = self.add_input("embeddings", [-1, architecture.hidden_size], np.float32)
         positions = self.add_input("positions", [-1], np.float32)
         self.block_tables = [
@@ -40,7 +49,7 @@ class _Body:
         angles = ops.multiply(ops.reshape(positions, _ints([-1, 1, 1, 1]), False), frequencies)
         self.cos, self.sin = ops.cos(angles), ops.sin(angles)
 
-    def build(self) -> ov.Model:
+    def build(self) -> Node:
         stream = self.embeddings
         for layer in range(self.shape.num_layers):
             attended = self.attend(self.normalize(stream), layer)
@@ -48,10 +57,10 @@ class _Body:
                 # The cache is written; from here on only the rows that sample matter.
                 attended = ops.gather(attended, self.sample_rows, 0)
                 stream = ops.gather(stream, self.sample_rows, 0)
-            stream = ops.add(_linear(attended, self.weights, f"{layer}.out"), stream)
+            stream = ops.add(self.project(attended, f"{layer}.out"), stream)
             mixed = self.feed_forward(self.normalize(stream), layer)
             stream = ops.add(mixed, stream)
-        return ov.Model([self.normalize(stream)], self.parameters)
+        return self.normalize(stream)
 
     def add_input(self, name: str, shape: Any, dtype: Any) -> Node:
         parameter = ops.parameter(shape, dtype, name=name)
@@ -59,8 +68,13 @@ class _Body:
         self.parameters.append(parameter)
         return parameter
 
+    def project(self, rows: Node, name: str) -> Node:
+        """`_linear`, for a matrix whose input can be exposed."""
+        self.matrix_inputs[name] = rows if isinstance(rows, ov.Output) else rows.output(0)
+        return _linear(rows, self.weights, name)
+
     def feed_forward(self, rows: Node, layer: int) -> Node:
-        gate = ops.swish(_linear(rows, self.weights, f"{layer}.gate"))
+        gate = ops.swish(self.project(rows, f"{layer}.gate"))
         gated = ops.multiply(gate, _linear(rows, self.weights, f"{layer}.up"))
         return _linear(gated, self.weights, f"{layer}.down")
 
@@ -68,7 +82,7 @@ class _Body:
         shape = self.shape
         query_size = shape.num_heads * shape.head_size
         key_size = shape.num_kv_heads * shape.head_size
-        qkv = _linear(rows, self.weights, f"{layer}.qkv")
+        qkv = self.project(rows, f"{layer}.qkv")
         # Queries and keys turn together: each node costs time whenever the row count changes.
         query_and_key, value = _split(qkv, [query_size + key_size, key_size])
         heads = ops.reshape(query_and_key, _ints([0, -1, 1, shape.head_size]), True)
@@ -132,16 +146,28 @@ class _Body:
 
 
 def _linear(rows: Node, weights: Weights, name: str) -> Node:
-    matrix = ops.constant(weights[name], shared_memory=True)
-    if f"{name}.scale" in weights:
-        scale = weights[f"{name}.scale"]
-        zero_point = ops.constant(np.full(scale.shape, ZERO_POINT, np.uint8))
-        levels = ops.subtract(ops.convert(matrix, "f32"), ops.convert(zero_point, "f32"))
-        matrix = ops.multiply(levels, _floats(scale))
-    product = ops.matmul(rows, matrix, False, True)
+    product = ops.matmul(rows, _matrix(weights, name), False, True)
     if f"{name}.bias" in weights:
         return ops.add(product, _floats(weights[f"{name}.bias"][None]))
     return product
+
+
+def _matrix(weights: Weights, name: str) -> Node:
+    """Spelled the way that OpenVINO keeps compressed, and expands inside its matrix kernels."""
+    stored, scale = weights[name], weights.get(f"{name}.scale")
+    if scale is None:
+        return ops.constant(stored, shared_memory=True)
+    if stored.ndim == 2:
+        zero_point = ops.convert(ops.constant(np.full(scale.shape, ZERO_POINT, np.uint8)), "f32")
+        levels = ops.convert(ops.constant(stored, shared_memory=True), "f32")
+        return ops.multiply(ops.subtract(levels, zero_point), _floats(scale))
+    # 4 bits, in groups. Signed levels need no zero point, which makes them a fifth faster on AVX2.
+    num_rows, num_groups, group_bytes = stored.shape
+    packed = ov.Tensor(
+        stored.ravel(), ov.Shape([num_rows, num_groups, 2 * group_bytes]), ov.Type.i4
+    )
+    levels = ops.convert(ops.constant(packed, shared_memory=True), "f32")
+    return ops.reshape(ops.multiply(levels, _floats(scale)), _ints([num_rows, -1]), False)
 
 
 def _split(rows: Node, sizes: list[int]) -> list[Node]:

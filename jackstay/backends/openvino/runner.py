@@ -30,6 +30,7 @@ STEADY_ROWS = 6
 
 class OpenVinoRunner:
     max_step_tokens = 256
+    exposes_inputs = False
 
     def __init__(self, engine_dir: Path, options: CpuOptions) -> None:
         description, self._weights = read_engine(engine_dir)
@@ -44,10 +45,11 @@ class OpenVinoRunner:
             "ENABLE_CPU_PINNING": False,
         }
         core = ov.Core()
-        body, head = (
-            core.compile_model(build(description.architecture, self._weights), "CPU", properties)
-            for build in (build_body, build_head)
+        graphs = (
+            build_body(description.architecture, self._weights, self.exposes_inputs),
+            build_head(description.architecture, self._weights),
         )
+        body, head = (core.compile_model(graph, "CPU", properties) for graph in graphs)
         self._body, self._head = body.create_infer_request(), head.create_infer_request()
 
         ports = [port for port in body.inputs if "_cache." in port.any_name]

@@ -21,7 +21,7 @@ DESCRIPTION_FILE = "engine.json"
 ZERO_POINT = 128
 """8-bit weights are stored unsigned: on AVX2, OpenVINO runs signed ones much slower."""
 
-Precision = Literal["int8", "float32"]
+Precision = Literal["int4", "int8", "float32"]
 Weights = dict[str, NDArray[Any]]
 
 
@@ -31,7 +31,10 @@ class Description(BaseModel):
     architecture: Architecture
 
 
-def export_engine(checkpoint_dir: Path, output_dir: Path, precision: Precision) -> None:
+def export_engine(
+    checkpoint_dir: Path, output_dir: Path, precision: Literal["int8", "float32"]
+) -> None:
+    """`int4.reduce_to_int4` goes on from 8 bits."""
     config = from_json((checkpoint_dir / "config.json").read_bytes())
     architecture = Architecture.from_config(config)
     is_tied = config.get("tie_word_embeddings", False)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from jackstay.backends.base import Backend, LaunchSettings
 from jackstay.backends.gpus import visible_gpus
-from jackstay.backends.openvino.architecture import Architecture
+from jackstay.backends.openvino.architecture import runs_on_openvino
 from jackstay.backends.options import refuse_tensorrt_options
 from jackstay.backends.transformers.support import check_config, find_context_limit
 from jackstay.config import BuildOptions, Deployment, ModelSettings
@@ -40,7 +40,7 @@ class TransformersBackend(Backend):
 
             if (device := choose_device(None)).type != "cpu":
                 return f"torch can use {device.type.upper()}, and TensorRT-LLM cannot run here"
-        if checkpoint and not has_nvidia_gpu and _is_refused_by_cpu_backend(checkpoint):
+        if checkpoint and not has_nvidia_gpu and not runs_on_openvino(checkpoint.config):
             return f"no NVIDIA GPU is visible, and cpu cannot run this {checkpoint.architecture}"
         return None
 
@@ -67,14 +67,6 @@ class TransformersBackend(Backend):
         from jackstay.engine.runtime import EngineRuntime
 
         return EngineRuntime(load_runner(deployment), deployment)
-
-
-def _is_refused_by_cpu_backend(checkpoint: Checkpoint) -> bool:
-    try:
-        Architecture.from_config(checkpoint.config)
-    except (SetupError, KeyError):
-        return True
-    return False
 
 
 def _limit_context(checkpoint: Checkpoint, options: Options) -> Options:

@@ -106,7 +106,7 @@ def _time_guide(name: str, compiler: Compiler, guide: Guide, reply: str) -> bool
     guide.find_quotes(reply)
     check_ms = (time.perf_counter() - start) * 1000
     print(
-        f"{name}: {'exact' if compiled.is_exact else 'loose'} masks, compiled in {compile_s:.2f} s; "
+        f"{name}: {'exact' if compiled.is_exact else 'loose'} masks, ready in {compile_s:.2f} s; "
         f"a mask takes {statistics.median(masks_ms):.2f} ms, at most {max(masks_ms):.1f}; "
         f"check and offsets {check_ms:.1f} ms"
     )

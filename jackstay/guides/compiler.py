@@ -83,7 +83,9 @@ class _Compiled:
 
 
 class _Adapter(Protocol):
-    def compile(self, grammar: str, is_split: bool) -> Callable[[], Matcher]: ...
+    def compile(
+        self, grammar: str, is_split: bool, has_quotes: bool = False
+    ) -> Callable[[], Matcher]: ...
 
 
 class _Trial(NamedTuple):
@@ -241,8 +243,8 @@ class Compiler:
         )
 
     def _load(self, guide: Guide, engine: GrammarEngine, trial: _Trial) -> _Compiled:
-        grammar, unmasked, is_split, has_quotes = trial.translation
-        load = cache(partial(self._load_grammar, engine, grammar, is_split))
+        grammar, unmasked, _, has_quotes = trial.translation
+        load = cache(partial(self._load_grammar, engine, trial.translation))
         # A runtime that takes the text makes its own matchers: spare it xgrammar's import.
         if engine == "llguidance" or not self._as_text:
             load()
@@ -263,9 +265,10 @@ class Compiler:
             self._cache[guide, engine] = outcome, size
 
     def _load_grammar(
-        self, engine: GrammarEngine, grammar: str, is_split: bool
+        self, engine: GrammarEngine, translation: Translation
     ) -> Callable[[], Matcher]:
-        compile_ = partial(self._load_adapter(engine).compile, grammar, is_split)
+        grammar, _, is_split, has_quotes = translation
+        compile_ = partial(self._load_adapter(engine).compile, grammar, is_split, has_quotes)
         if is_split or not _is_small(grammar):
             return call_native(compile_, STACK_BYTES, niceness=15)
         return compile_() if engine == "llguidance" else call_native(compile_, STACK_BYTES)
@@ -292,7 +295,7 @@ class _Sandbox:
         translation = (
             _translate(source, self._engine, self._as_text) if isinstance(source, Guide) else source
         )
-        self._compile(translation.grammar, translation.is_split)
+        self._compile(translation)
         return _Trial(translation, time.process_time() - start)
 
     def check(self, guide: Guide, text: str) -> None:
@@ -302,14 +305,15 @@ class _Sandbox:
         return guide.find_quotes(text)
 
     def is_finished(self, grammar: str, token_ids: list[int]) -> bool:
-        matcher = self._compile(grammar, is_split=True)()
+        matcher = self._compile(Translation(grammar, is_split=True))()
         if matcher.count_allowed(token_ids) < len(token_ids):
             return False
         matcher.consume(token_ids)
         return matcher.is_finished()
 
-    def _compile(self, grammar: str, is_split: bool) -> Callable[[], Matcher]:
-        compile_ = partial(self._adapter.compile, grammar, is_split)
+    def _compile(self, translation: Translation) -> Callable[[], Matcher]:
+        grammar, _, is_split, has_quotes = translation
+        compile_ = partial(self._adapter.compile, grammar, is_split, has_quotes)
         return call_native(compile_, self._stack_bytes, niceness=0)
 
 

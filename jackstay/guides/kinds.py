@@ -18,7 +18,7 @@ from jackstay.guides.schema.builder import SchemaBuilder
 from jackstay.guides.schema.document import CONSTRAINTS, load_json
 from jackstay.guides.schema.formats import KNOWN_FORMATS
 from jackstay.guides.schema.options import SchemaOptions
-from jackstay.guides.schema.quotes import QuoteSource, count_maskable
+from jackstay.guides.schema.quotes import QuoteSource
 from jackstay.guides.schema.scalars import ScalarBuilder
 from jackstay.guides.schema.validator import SchemaValidator, read_strings
 from jackstay.guides.translation import QUOTE, GrammarEngine, Keyword, Translation
@@ -79,7 +79,7 @@ class _Schema(ParsedGuide):
         self._validator.check(reply)
 
     def translate(self, engine: GrammarEngine, as_text: bool = False) -> Translation:
-        passages = self._choose_passages(count_maskable(engine, as_text))
+        passages = self._choose_passages(engine, as_text)
         scalars = ScalarBuilder(engine == "llguidance", self._source, passages)
         builder = SchemaBuilder(self._validator.take_document(), self._options, scalars)
         grammar = _write(builder.build(), engine)
@@ -89,9 +89,9 @@ class _Schema(ParsedGuide):
     def find_quotes(self, reply: str) -> list[QuoteSpan]:
         return self._validator.find_quotes(reply)
 
-    def _choose_passages(self, max_pieces: int) -> list[range] | None:
+    def _choose_passages(self, engine: GrammarEngine, as_text: bool) -> list[range] | None:
         """A source that is too long is left to the final check, until a reply has failed that."""
-        if self._source and self._source.num_pieces <= max_pieces:
+        if self._source and self._source.fits(engine, as_text):
             return [range(self._source.num_pieces)]
         if self._source and self._options.failed_reply is not None:
             return self._source.choose_passages(read_strings(self._options.failed_reply))

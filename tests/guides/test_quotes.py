@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+import re
 from dataclasses import replace
 
 import pytest
@@ -122,6 +123,17 @@ def test_a_source_too_long_for_the_masks_is_narrowed_for_a_retry(padded_tokenize
         assert retried.is_exact
         assert retried.allows(spell([" ".join(words[9040:9110]), "w15999"]))
         assert not retried.allows(failed)
+
+
+@pytest.mark.parametrize(("as_text", "num_words"), [(False, 12_000), (True, 480)])
+def test_the_most_varied_source_that_llguidance_masks_is_within_its_limits(as_text, num_words):
+    with Compiler.for_model("smollm2-135m", as_text=as_text) as compiler:
+        tokens = compiler.vocabulary.token_bytes
+        words = [token[1:].decode() for token in tokens if re.fullmatch(rb" [A-Za-z]+", token)]
+        source = " ".join(random.Random(0).sample(words, num_words))
+        compiled = compiler.compile(Guide.json_schema(QUOTE | {"maxLength": 99}).quoting(source))
+        assert compiled.is_exact
+        assert compiled.guide.matches(decode(compiled, random.Random(0)))
 
 
 def test_a_source_past_the_limit_is_refused():

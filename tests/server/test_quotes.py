@@ -38,7 +38,7 @@ def test_quotes_need_a_source(scripted):
 
 
 def test_a_source_too_long_for_the_masks_is_quoted_at_the_second_attempt(scripted, monkeypatch):
-    monkeypatch.setattr("jackstay.guides.kinds.count_maskable", lambda *_: 2)
+    monkeypatch.setattr("jackstay.guides.schema.quotes.QuoteSource.fits", lambda *_: False)
     server = scripted('["Ida went"]', '["Ida came"]')
     reply = server.ask(stream=True, messages=CHAT, **QUOTES)
     assert (reply.text, reply.last.num_attempts) == ('["Ida came"]', 2)

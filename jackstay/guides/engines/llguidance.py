@@ -24,6 +24,8 @@ _make_limits = partial(
 _LIMITS = _make_limits()
 _SPLIT_LIMITS = _make_limits(step_max_items=5_000_000)
 """Where each character is a lexeme, a mask may parse the whole vocabulary."""
+_QUOTE_LIMITS = _make_limits(step_lexer_fuel=3_000_000)
+"""The first mask of a quote walks every word of its source."""
 
 
 class _Tokens:
@@ -50,9 +52,12 @@ class LLGuidanceEngine:
             TokenizerWrapper(_Tokens(vocabulary)), slices=LLTokenizer.json_slices()
         )
 
-    def compile(self, grammar: str, is_split: bool = False) -> Callable[[], "LLGuidanceMatcher"]:
+    def compile(
+        self, grammar: str, is_split: bool = False, has_quotes: bool = False
+    ) -> Callable[[], "LLGuidanceMatcher"]:
         """The function that makes a new matcher. Releases the GIL."""
-        limits = None if self._default_limits else _SPLIT_LIMITS if is_split else _LIMITS
+        ours = _SPLIT_LIMITS if is_split else _QUOTE_LIMITS if has_quotes else _LIMITS
+        limits = None if self._default_limits else ours
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
         if matcher.is_error():
             if (reason := _explain(matcher)).startswith("panic"):

@@ -28,7 +28,9 @@ class XGrammarEngine:
             stop_token_ids=list(vocabulary.end_token_ids),
         )
 
-    def compile(self, grammar: str, is_split: bool = False) -> Callable[[], "XGrammarMatcher"]:
+    def compile(
+        self, grammar: str, is_split: bool = False, has_quotes: bool = False
+    ) -> Callable[[], "XGrammarMatcher"]:
         """The function that makes a new matcher. Outside the worker, only for a tried grammar.
 
         The worker's result cannot be handed over: serialised, it grows with the square of the

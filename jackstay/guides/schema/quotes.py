@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import chain, groupby, islice, zip_longest
 from json.encoder import encode_basestring
@@ -28,11 +28,12 @@ from jackstay.guides.translation import GrammarEngine
 _SPACES = " \t\n\v\f\r"
 _LETTER = r"[\w--[\p{scx=Han}\p{scx=Hiragana}\p{scx=Katakana}\p{scx=Yi}\p{Line_Break=SA}]]"
 """Of a script that has spaces between its words. Line_Break=SA is Thai, Lao, Khmer and Burmese."""
-_PIECE = regex.compile(rf"(?V1){_LETTER}[{_LETTER}\p{{M}}]*|(?![{_SPACES}])\X")
+_PIECE = regex.compile(rf"(?V1){_LETTER}[{_LETTER}\p{{M}}]{{0,99}}|(?![{_SPACES}])\X")
+"""A word, or any other character but a space. A run of over 100 letters is several words."""
 _TRIMMED = read_regex(r"(?s)\S(.*\S)?").whole
 
 _PIECES_PER_BLOCK = 50
-_MAX_BLOCKS = 30
+_MAX_BLOCKS = 20
 """A retry quotes from this many blocks of a long source."""
 
 
@@ -52,6 +53,20 @@ class QuoteSource:
     @property
     def num_pieces(self) -> int:
         return len(self._starts)
+
+    def fits(self, engine: GrammarEngine, has_default_limits: bool) -> bool:
+        """Whether the engine can mask the whole source, within its limits and in seconds."""
+        if self.num_pieces > (8_000 if engine == "xgrammar" else 150_000):
+            return False
+        counts = Counter(map(self._get_piece, range(self.num_pieces)))
+        if engine == "xgrammar":
+            # It compiles a mask for each character, and follows every place where a word stands.
+            return len(self.text) <= 50_000 and max(counts.values(), default=0) <= 1_000
+        # A quote's first mask takes fuel for each byte of each different word.
+        num_bytes = sum(len(piece.encode()) for piece in counts)
+        if has_default_limits:
+            return self.num_pieces <= 15_000 and num_bytes <= 4_000
+        return num_bytes <= 100_000
 
     def find(self, quote: str) -> int | None:
         """Where the quote first starts, in code points. None if it is no quote."""
@@ -105,22 +120,12 @@ class QuoteSource:
         return self.text[self._starts[index] : self._ends[index]]
 
 
-def count_maskable(engine: GrammarEngine, has_default_limits: bool) -> int:
-    """The most pieces of a source that an engine compiles within its limits, and in seconds."""
-    if engine == "xgrammar":
-        return 8_000
-    return 15_000 if has_default_limits else 150_000
-
-
-def build_lexeme(
-    source: QuoteSource, passages: list[range], min_length: int, max_length: int | None
-) -> Expr:
+def build_lexeme(source: QuoteSource, passages: list[range], max_length: int | None) -> Expr:
     """A quote as one lexeme, for llguidance."""
-    lengths = repeat(ANY_CHAR, max(min_length, 1), max_length)
-    if lengths is NOTHING or min_length > len(source.text):
+    if max_length == 0:
         return NOTHING
     chunks = [tuple(filter(None, chain.from_iterable(source.spell(each)))) for each in passages]
-    filters = [_TRIMMED, lengths] if min_length > 1 or max_length else [_TRIMMED]
+    filters = [_TRIMMED, repeat(ANY_CHAR, 1, max_length)] if max_length else [_TRIMMED]
     return substring(chunks, map(escape, filters), QUOTATION_MARK)
 
 

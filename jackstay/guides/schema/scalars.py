@@ -111,16 +111,16 @@ class ScalarBuilder:
         return list(filter(fits, shape.list_values()))
 
     def _build_quote(self, shape: Shape, place: str) -> Expr:
-        """To fit a pattern too, a lexer would search the whole source for each token."""
+        """For a pattern or a least length, a lexer would search the source for each token."""
         assert self.source and self.passages is not None
         self.unmasked += [Keyword("pattern", rule.place) for rule in shape.patterns]
         self.unmasked += [Keyword("format", at) for name, at in shape.formats if name != QUOTE]
         if any(value.type == "string" for value in shape.excluded):
             self.unmasked.append(Keyword("not", place))
-        if self.has_lexer:
-            return build_lexeme(self.source, self.passages, shape.min_length, shape.max_length)
         if shape.min_length > 1:
             self.unmasked.append(Keyword("minLength", place))
+        if self.has_lexer:
+            return build_lexeme(self.source, self.passages, shape.max_length)
         if shape.max_length is not None:
             self.unmasked.append(Keyword("maxLength", place))
         if self._quote is None:

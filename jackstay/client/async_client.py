@@ -22,6 +22,7 @@ from jackstay.client.outputs import read_output
 from jackstay.client.progress import progress_bar
 from jackstay.client.replies import AsyncStream, Reply
 from jackstay.client.requests import Options, Prompt, ToolOptions, as_messages, build_request
+from jackstay.client.seeds import derive_seed
 from jackstay.client.tools import answer_call
 from jackstay.client.transports import Transport, open_transport
 from jackstay.errors import JackstayError, RequestError, UnavailableError
@@ -244,7 +245,7 @@ class AsyncClient:
         async def answer(numbered: tuple[int, Prompt]) -> None:
             index, prompt = numbered
             try:
-                values[index] = await self.generate(prompt, output, **options)
+                values[index] = await self.generate(prompt, output, **derive_seed(options, index))
             except JackstayError as error:
                 if not return_exceptions:
                     error.add_note(f"in prompt {index}")

@@ -1,5 +1,6 @@
 import json
 import threading
+from collections import Counter
 
 import pytest
 
@@ -112,6 +113,66 @@ def test_many_inputs_run_together_and_come_back_in_order(triton, fake_client):
     assert (good["n"], type(bad)) == (1, errors.CheckFailedError)
     with pytest.raises(errors.CheckFailedError):
         program.run_batch(inputs)
+
+
+def test_with_a_seed_each_run_branch_and_prompt_has_its_own_and_keeps_it(triton, fake_client):
+    @function
+    def sample(s):
+        for branch in [*s.fork(2), *s.fork(1)]:
+            branch += "x" + gen()
+            (inner,) = branch.fork(1)
+            inner += gen(seed=7)
+
+    for _ in range(2):
+        sample.using(fake_client).run_batch([{}] * 4, seed=7)
+        fake_client.generate_many(["x"] * 4, seed=7)
+    assert list(Counter(each["seed"] for each in triton.requests).values()) == [2] * (4 * 6 + 4)
+
+
+def test_run_takes_options_that_the_function_does_not(triton, fake_client):
+    @function
+    def say(s, stop):
+        s += stop + gen() + gen(temperature=0.25)
+
+    say.using(fake_client, temperature=1, top_k=3).run(stop="a", temperature=0.5)
+    sent = [(each["temperature"], each["top_k"], "stop_words" in each) for each in triton.requests]
+    assert sent == [(0.5, 3, False), (0.25, 3, False)]
+
+
+@pytest.mark.parametrize("schema", [{"type": "array"}, '{"type": "array"}'])
+def test_gen_takes_a_json_schema(triton, fake_client, schema):
+    @function
+    def listing(s):
+        s += "[1]" + gen("items", json_schema=schema)
+
+    assert listing.using(fake_client).run()["items"] == [1]
+    assert json.loads(triton.requests[0]["guided_decoding_guide"]) == {"type": "array"}
+
+
+def test_a_join_gathers_what_the_branches_generated(triton, fake_client):
+    @function
+    def forked(s, texts):
+        s += "0" + gen("before", int)
+        branches = s.fork(len(texts))
+        for branch, text in zip(branches, texts, strict=True):
+            branch += text + gen("n", int)
+        branches.join()
+
+    triton.answer = lambda prompt: prompt[-1]
+    state = forked.using(fake_client).run("123")
+    assert (state["before"], state["n"], state.text()) == (0, [1, 2, 3], "00")
+    assert [reply.text for reply in state.reply("n")] == list("123")
+    with pytest.raises(errors.CheckFailedError):
+        forked.using(fake_client).run("1x")
+
+
+def test_a_batch_of_runs_shows_its_progress(fake_client, monkeypatch, capsys):
+    monkeypatch.setattr("jackstay.client.progress._DELAY_S", 0)
+    program = function(lambda s: None).using(fake_client)
+    program.run_batch([{}] * 3)
+    assert capsys.readouterr().err == ""
+    program.run_batch([{}] * 3, progress=True)
+    assert "3/3" in capsys.readouterr().err
 
 
 def test_an_error_in_the_function_cancels_its_requests(triton, fake_client):

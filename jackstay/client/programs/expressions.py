@@ -57,19 +57,22 @@ def gen(
     *,
     regex: str | None = None,
     choices: Iterable[str] | None = None,
+    json_schema: Any = None,
     **options: Unpack[Options],
 ) -> Expression:
     """Generate here, and keep the value as `state[name]`.
 
-    `output` is a type or a `Guide`, as for `Client.generate`; `regex` and `choices` are shorthands.
+    `output` is a type or a `Guide`, as for `Client.generate`; the others are shorthands.
     """
-    if sum(guide is not None for guide in (output, regex, choices)) > 1:
-        raise RequestError("gen() takes one of output, regex and choices")
+    if sum(guide is not None for guide in (output, regex, choices, json_schema)) > 1:
+        raise RequestError("gen() takes one of output, regex, choices and json_schema")
     refuse_prompt_options(options)
     if regex is not None:
         output = Guide.regex(regex)
     if choices is not None:
         output = Guide.choice(choices)
+    if json_schema is not None:
+        output = Guide.json_schema(json_schema)
     return Expression((Gen(name, output, options),))
 
 

@@ -17,10 +17,13 @@ from jackstay.client.programs.expressions import BeginTurn, EndTurn, Gen, Step
 from jackstay.client.programs.transcript import Transcript
 from jackstay.client.replies import Reply
 from jackstay.client.requests import Options
+from jackstay.client.seeds import derive_seed
 from jackstay.errors import RequestError
 from jackstay.guides import Guide
 
 Change = Callable[[Transcript], Awaitable[Transcript]]
+BranchPath = tuple[int, ...]
+"""Which run of a batch and which branch of each fork this is. Its seed is derived from that."""
 
 # Anchors, lookarounds and flags: a regex with one may mean something else after a space.
 _MINDS_ITS_START = re.compile(r"(?<!\[)\^|\\\[\^|\\[AbB]|\(\?(?!:)")
@@ -54,7 +57,9 @@ class Run:
         for future in self._started:
             future.cancel()
 
-    async def apply(self, steps: tuple[Step, ...], transcript: Transcript) -> Transcript:
+    async def apply(
+        self, steps: tuple[Step, ...], path: BranchPath, transcript: Transcript
+    ) -> Transcript:
         for step in steps:
             match step:
                 case str():
@@ -64,16 +69,17 @@ class Run:
                 case EndTurn():
                     transcript = transcript.with_turn_ended()
                 case Gen():
-                    transcript = transcript.with_reply(step.name, await self._gen(step, transcript))
+                    reply = await self._gen(step, path, transcript)
+                    transcript = transcript.with_reply(step.name, reply)
         return transcript
 
-    async def _gen(self, step: Gen, transcript: Transcript) -> Reply[Any]:
+    async def _gen(self, step: Gen, path: BranchPath, transcript: Transcript) -> Reply[Any]:
         """A word's token begins with its space, so a prompt's last space moves into the guide."""
         wanted = read_output(step.output)
         trimmed = transcript.without_last_space()
         spaced = trimmed and wanted.guide and _with_leading_space(wanted.guide)
         prompt, placement = (trimmed if trimmed and spaced else transcript).next_request()
-        options = self._defaults | step.options | placement
+        options = derive_seed(self._defaults | step.options | placement, *path)
         reply = await self._client.reply(prompt, spaced or step.output, **options)
         if not spaced:
             return reply

@@ -1,15 +1,14 @@
 """The `s` of a program. Appending returns at once and reading waits, so branches overlap."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any, Self
 
 from jackstay.client.programs.expressions import BeginTurn, EndTurn, Expression, steps_of
-from jackstay.client.programs.run import Run
-from jackstay.client.programs.transcript import Transcript
-from jackstay.client.replies import Reply
+from jackstay.client.programs.run import BranchPath, Run
+from jackstay.client.programs.transcript import Replies, Transcript
 
 
 class State:
@@ -21,23 +20,28 @@ class State:
     ret_value: Any = None
     """What the program's function returned."""
 
-    def __init__(self, run: Run, latest: Future[Transcript] | None = None) -> None:
+    def __init__(
+        self, run: Run, path: BranchPath, latest: Future[Transcript] | None = None
+    ) -> None:
         self._run = run
+        self._path = path
+        self._num_forks = 0
         self._latest = latest
 
     def __iadd__(self, part: Expression | str) -> Self:
-        self._latest = self._run.after(self._latest, partial(self._run.apply, steps_of(part)))
+        change = partial(self._run.apply, steps_of(part), self._path)
+        self._latest = self._run.after(self._latest, change)
         return self
 
     def __getitem__(self, name: str) -> Any:
-        """The value of `gen(name)`, parsed as the type that it asked for."""
-        return self.reply(name).value
+        """The value of `gen(name)`, parsed as the type that it asked for; after a join, a list."""
+        return _value_of(self._read().replies[name])
 
     def __contains__(self, name: str) -> bool:
         return name in self._read().replies
 
-    def reply(self, name: str) -> Reply[Any]:
-        """The whole reply of `gen(name)`, with its text and token counts."""
+    def reply(self, name: str) -> Any:
+        """The `Reply` of `gen(name)`, with its text and token counts; after a join, a list."""
         return self._read().replies[name]
 
     def text(self) -> str:
@@ -53,12 +57,15 @@ class State:
         """Wait for all that has been appended, and raise its error if it has one."""
         self._read()
 
-    def fork(self, num_branches: int) -> list["State"]:
-        """Copies of this state that run in parallel. This state is not changed by them."""
+    def fork(self, num_branches: int) -> "Branches":
+        """Copies of this state that run in parallel. Only their `join` changes this state."""
         shared = self._latest
         if num_branches > 1:
             shared = self._run.after(shared, self._run.warm_cache)
-        return [State(self._run, shared) for _ in range(num_branches)]
+        self._num_forks += 1
+        paths = [(*self._path, self._num_forks, number) for number in range(num_branches)]
+        branches = [State(self._run, path, shared) for path in paths]
+        return Branches(branches, partial(self._join, State(self._run, self._path, shared)))
 
     def system(self) -> AbstractContextManager[None]:
         return self._turn("system")
@@ -70,6 +77,14 @@ class State:
         """`with s.assistant():` puts all that is appended inside it into one turn."""
         return self._turn("assistant")
 
+    def _join(self, start: "State", branches: list["State"]) -> None:
+        first, ends = start._read(), [branch._read() for branch in branches]
+
+        async def gather(transcript: Transcript) -> Transcript:
+            return transcript.with_branches_joined(first, ends)
+
+        self._latest = self._run.after(self._latest, gather)
+
     @contextmanager
     def _turn(self, role: str) -> Iterator[None]:
         self += Expression((BeginTurn(role),))
@@ -78,3 +93,22 @@ class State:
 
     def _read(self) -> Transcript:
         return self._latest.result() if self._latest else Transcript()
+
+
+class Branches(list[State]):
+    """The states of one fork."""
+
+    def __init__(self, states: list[State], join: Callable[[list[State]], None]) -> None:
+        super().__init__(states)
+        self._join = join
+
+    def join(self) -> None:
+        """Wait for every branch, and raise the error of the first that failed.
+
+        In the state that was forked, each name that they generated then holds a list of values.
+        """
+        self._join(self)
+
+
+def _value_of(replies: Replies) -> Any:
+    return list(map(_value_of, replies)) if isinstance(replies, list) else replies.value

@@ -8,6 +8,9 @@ from jackstay.client.replies import Reply
 from jackstay.client.requests import Options, Prompt
 from jackstay.errors import RequestError
 
+Replies = Reply[Any] | list["Replies"]
+"""What a name holds: one reply or, after a join, what it held in each branch."""
+
 
 class Turn(NamedTuple):
     role: str
@@ -21,7 +24,7 @@ class Transcript:
     plain_text: str = ""
     turns: tuple[Turn, ...] = ()
     is_last_turn_open: bool = False
-    replies: Mapping[str, Reply[Any]] = field(default_factory=dict)
+    replies: Mapping[str, Replies] = field(default_factory=dict)
 
     def with_text(self, text: str) -> Self:
         if not self.turns:
@@ -42,6 +45,15 @@ class Transcript:
     def with_reply(self, name: str | None, reply: Reply[Any]) -> Self:
         replies = self.replies if name is None else {**self.replies, name: reply}
         return replace(self.with_text(reply.text), replies=replies)
+
+    def with_branches_joined(self, start: "Transcript", ends: list["Transcript"]) -> Self:
+        """Gather what each branch has generated since the fork at `start`."""
+        gathered: dict[str, list[Replies]] = {}
+        for end in ends:
+            for name, reply in end.replies.items():
+                if reply is not start.replies.get(name):
+                    gathered.setdefault(name, []).append(reply)
+        return replace(self, replies={**self.replies, **gathered})
 
     def without_last_space(self) -> Self | None:
         """None unless the text that is being written ends in a word and one space."""

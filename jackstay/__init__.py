@@ -35,6 +35,7 @@ if TYPE_CHECKING:
         system,
         user,
     )
+    from jackstay.client.batch.label import Labelled, label
     from jackstay.frontends.local import LLM, AsyncLLM
     from jackstay.guides import Guide
 
@@ -50,6 +51,7 @@ __all__ = [
     "Guide",
     "GuideError",
     "JackstayError",
+    "Labelled",
     "Options",
     "Program",
     "Quote",
@@ -65,12 +67,19 @@ __all__ = [
     "assistant",
     "function",
     "gen",
+    "label",
     "select",
     "system",
     "user",
 ]
 
-_HOMES = {"Guide": "guides", "LLM": "frontends.local", "AsyncLLM": "frontends.local"}
+_HOMES = {
+    "label": "client.batch.label",
+    "Labelled": "client.batch.label",
+    "Guide": "guides",
+    "LLM": "frontends.local",
+    "AsyncLLM": "frontends.local",
+}
 """The other names are the client's."""
 
 if not TYPE_CHECKING:

@@ -67,7 +67,8 @@ class Reply(Generic[T]):
             quotes={span["pointer"]: (span["start"], span["end"]) for span in whole.quotes},
             tool_calls=calls,
         )
-        if calls or not request.return_log_probs:
+        # A server that ignored the request for them must not seem certain.
+        if calls or not request.return_log_probs or (whole.text_output and not whole.logprobs):
             return reply
         by_field = None
         if is_json(wanted.guide):

@@ -6,6 +6,7 @@ import pytest
 
 from jackstay.cli import main
 from jackstay.client import Client
+from tests.client.batches import Batch
 from tests.client.fakes import FakeOpenAI, FakeTriton
 
 
@@ -33,6 +34,13 @@ def openai():
 def fake_client(triton):
     with Client(triton.url) as client:
         yield client
+
+
+@pytest.fixture
+def batch(tmp_path, cli, triton):
+    batch = Batch(tmp_path, cli, triton.url)
+    batch.give("abc")
+    return batch
 
 
 @pytest.fixture(params=["grpc_url", "http_url", "openai_url"])

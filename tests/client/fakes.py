@@ -4,6 +4,7 @@
 """
 
 import json
+import math
 import struct
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +15,7 @@ import numpy as np
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import deserialize_bytes_tensor, triton_to_np_dtype
 
-from jackstay.errors import JackstayError
+from jackstay.errors import JackstayError, RequestError
 
 
 def last_prompt(inputs):
@@ -22,10 +23,14 @@ def last_prompt(inputs):
 
 
 class FakeTriton(service_pb2_grpc.GRPCInferenceServiceServicer):
-    """`answer(prompt)` gives a text, or yields its parts, or raises a `JackstayError`."""
+    """`answer(prompt)` gives a text, or yields its parts, or raises a `JackstayError`.
+
+    It may also give a dict of texts and their probabilities, of which the likeliest is the reply.
+    """
 
     def __init__(self, answer=str):
         self.answer = answer
+        self.gives_probabilities = True
         self.requests = []
         self.cancelled = threading.Event()
         self.port = 0
@@ -54,13 +59,26 @@ class FakeTriton(service_pb2_grpc.GRPCInferenceServiceServicer):
         is_over = threading.Event()
         context.add_callback(lambda: is_over.is_set() or self.cancelled.set())
         try:
-            answer = self.answer(last_prompt(inputs))
-            for part in () if isinstance(answer, str) else answer:
-                yield _response(part, "")
-            yield _response(answer if isinstance(answer, str) else "", "stop")
+            yield from self._respond(inputs)
         except JackstayError as error:
             yield service_pb2.ModelStreamInferResponse(error_message=error.to_wire())
         is_over.set()
+
+    def _respond(self, inputs):
+        if not self.gives_probabilities and inputs.keys() & {"return_log_probs", "score_options"}:
+            raise RequestError("this backend has no logprobs")
+        answer = self.answer(last_prompt(inputs))
+        if "score_options" in inputs:
+            for index, option in enumerate(inputs["score_options"]):
+                logprob = math.log(answer[option])
+                yield _response(option, "stop", sequence_index=index, cum_log_probs=logprob)
+        elif isinstance(answer, dict):
+            yield _likeliest(answer, inputs.get("return_log_probs"))
+        elif isinstance(answer, str):
+            yield _response(answer, "stop")
+        else:
+            yield from (_response(part, "") for part in answer)
+            yield _response("", "stop")
 
 
 def _read_inputs(request):
@@ -71,16 +89,32 @@ def _read_inputs(request):
             values = [text.decode() for text in deserialize_bytes_tensor(raw)]
         else:
             values = np.frombuffer(raw, triton_to_np_dtype(tensor.datatype)).tolist()
-        inputs[tensor.name] = values if tensor.name.endswith("_words") else values[0]
+        inputs[tensor.name] = values if tensor.name.endswith(("_words", "_options")) else values[0]
     return inputs
 
 
-def _response(text, finish_reason):
+def _likeliest(probabilities, has_logprobs):
+    """One token for each byte. All of the doubt is in the last digit or letter."""
+    text = max(probabilities, key=probabilities.get)
+    if not has_logprobs:
+        return _response(text, "stop")
+    tokens = [{"id": 0, "token": "", "bytes": [byte], "logprob": 0.0} for byte in text.encode()]
+    logprob = math.log(probabilities[text])
+    tokens[len(text.rstrip('"]}').encode()) - 1]["logprob"] = logprob
+    return _response(text, "stop", logprobs=json.dumps(tokens), cum_log_probs=logprob)
+
+
+def _response(text, finish_reason, **more):
     response = service_pb2.ModelStreamInferResponse()
-    for name, value in {"text_output": text, "finish_reason": finish_reason}.items():
-        response.infer_response.outputs.add(name=name, datatype="BYTES", shape=[1])
-        data = value.encode()
-        response.infer_response.raw_output_contents.append(struct.pack("<I", len(data)) + data)
+    for name, value in {"text_output": text, "finish_reason": finish_reason, **more}.items():
+        if isinstance(value, str):
+            datatype, data = "BYTES", struct.pack("<I", len(value.encode())) + value.encode()
+        elif isinstance(value, int):
+            datatype, data = "INT32", struct.pack("<i", value)
+        else:
+            datatype, data = "FP32", struct.pack("<f", value)
+        response.infer_response.outputs.add(name=name, datatype=datatype, shape=[1])
+        response.infer_response.raw_output_contents.append(data)
     return response
 
 

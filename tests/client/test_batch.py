@@ -1,72 +1,30 @@
 """`jackstay batch`: each row exactly once and in order, whatever happens on the way."""
 
-import csv
 import json
+import os
 import random
+import shutil
 import signal
 import sqlite3
-import subprocess
+import stat
 import threading
 import time
+from collections import Counter
 from contextlib import closing
+from datetime import datetime
+from decimal import Decimal
+from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from jackstay import errors
-from tests.servers import JACKSTAY
-
-
-class Batch:
-    def __init__(self, folder, cli, url):
-        self.input, self.output = folder / "in.jsonl", folder / "out.jsonl"
-        self.cli, self.url = cli, url
-
-    def give(self, texts):
-        self.input.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
-
-    def arguments(self, *flags, prompt="{{ text }}"):
-        fixed = ["batch", self.input, "--prompt", prompt, "--output", self.output]
-        return [*map(str, [*fixed, "--url", self.url, *flags])]
-
-    def run(self, *flags, **template):
-        return self.cli(*self.arguments(*flags, **template))
-
-    def spawn(self, *flags):
-        return subprocess.Popen([*JACKSTAY, *self.arguments(*flags)], stderr=subprocess.PIPE)
-
-    def results(self):
-        return [json.loads(line) for line in self.output.read_text().splitlines()]
-
-    def table(self):
-        with self.output.open(encoding="utf-8-sig", newline="") as file:
-            return list(csv.reader(file))
-
-
-@pytest.fixture
-def batch(tmp_path, cli, triton):
-    batch = Batch(tmp_path, cli, triton.url)
-    batch.give("abc")
-    return batch
+from tests.client.batches import failing, wait_until
 
 
 def echoed(texts):
     return [{"index": i, "input": {"text": text}, "output": text} for i, text in enumerate(texts)]
-
-
-def failing(prompts, kind=errors.TruncatedError):
-    def answer(prompt):
-        if prompt in prompts:
-            raise kind("no luck")
-        return prompt
-
-    return answer
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
 
 
 def test_a_slow_row_holds_up_neither_the_server_nor_the_order(batch, triton):
@@ -100,10 +58,158 @@ def test_failed_rows_are_reported_and_only_they_are_tried_again(batch, triton):
         assert sorted(triton.prompts) == list("abbc")
 
 
-def test_free_text_that_was_cut_is_counted(batch, openai):
-    batch.url, openai.finish_reason = openai.url, "length"
-    status, _, err = batch.run()
-    assert (status, "3 cut at the token limit" in err) == (0, True)
+@pytest.mark.parametrize("suffix", [".jsonl", ".csv"])
+def test_cut_text_is_marked_and_tried_again_only_with_more_tokens(batch, openai, suffix):
+    def read():
+        if suffix == ".csv":
+            return {(output, reason or None) for _, _, output, reason, _ in batch.table()[1:]}
+        return {(row["output"], row.get("finish_reason")) for row in batch.results()}
+
+    batch.url, batch.output = openai.url, batch.output.with_suffix(suffix)
+    openai.text, openai.finish_reason = "Once up", "length"
+    for _ in range(2):
+        status, _, err = batch.run("--max-tokens", 2)
+        assert (status, "3 cut at the token limit" in err) == (0, True)
+        assert (read(), len(openai.bodies)) == ({("Once up", "length")}, 3)
+
+    openai.failure = (400, '{"error": {"message": "past the context"}}')
+    assert batch.run("--max-tokens", 9999).status == 1
+    assert read() == {("Once up", "length")}
+
+    openai.text, openai.finish_reason, openai.failure = "Once upon a time.", "stop", None
+    assert batch.run("--max-tokens", 9).status == 0
+    assert read() == {("Once upon a time.", None)}
+
+
+def test_with_a_seed_each_row_has_its_own_and_keeps_it(batch, triton):
+    batch.give("a" * 12)
+    for _ in range(2):
+        batch.output.unlink(missing_ok=True)
+        batch.run("--seed", 7, "--temperature", 1)
+    assert set(Counter(each["seed"] for each in triton.requests).values()) == {2}
+    assert len(triton.requests) == 24
+
+
+@pytest.mark.parametrize("suffix", [".jsonl", ".csv"])
+def test_numbers_keep_every_digit(batch, triton, suffix):
+    numbers = ["0.12345678901234567890", "1.50", "1e-400", "123456789012345678901234567890"]
+    batch.input.write_text("".join(f'{{"text": {n}, "deep": [{{"n": {n}}}]}}\n' for n in numbers))
+    batch.output = batch.output.with_suffix(suffix)
+    for _ in range(2):
+        assert batch.run("--concurrency", 1).status == 0
+    assert triton.prompts == numbers
+    if suffix == ".csv":
+        assert [row[1:3] for row in batch.table()[1:]] == [[n, f'[{{"n": {n}}}]'] for n in numbers]
+    else:
+        assert all(line in batch.output.read_text() for line in batch.input.read_text().split("\n"))
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "out.parquet"])
+@pytest.mark.parametrize(("given", "expected"), [(0o600, 0o600), (0o640, 0o600), (0o444, 0o644)])
+def test_no_file_is_more_open_than_the_input(batch, triton, name, given, expected):
+    def list_modes():
+        return {p.name: stat.S_IMODE(p.stat().st_mode) for p in batch.input.parent.glob("out*")}
+
+    seen = []
+    triton.answer = lambda prompt: (seen.append(list_modes()), prompt)[1]
+    batch.input.chmod(given)
+    batch.output = batch.output.with_name(name)
+    umask = os.umask(0o022)
+    try:
+        assert batch.run().status == 0
+    finally:
+        os.umask(umask)
+    assert list_modes() == {name: expected, f"{name}.jackstay": 0o600}
+    assert seen[0] == {**list_modes(), f"{name}.jackstay-wal": 0o600}
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "out.csv"])
+def test_a_batch_that_release_0_1_0_left_half_done_resumes(batch, triton, name):
+    """That release made the files: rows 1 and 3 got no answer, before Ctrl-C and a kill."""
+    folder = batch.input.parent
+    shutil.copytree(Path(__file__).with_name("batch_0_1_0"), folder, dirs_exist_ok=True)
+    batch.output = folder / name
+    first_row = batch.output.read_bytes().partition(b"\n1,2," if name == "out.csv" else b"\n")[0]
+    for _ in range(2):
+        assert batch.run("--schema", folder / "schema.json").status == 0
+    assert sorted(triton.prompts) == ['{"n": 2}', '{"n": 4}']
+    assert batch.output.read_bytes().startswith(first_row)
+    if name == "out.csv":
+        assert [row[4:] for row in batch.table()[1:]] == [[n, ""] for n in ["1.5", *"23456"]]
+    else:
+        assert [row["output"]["n"] for row in batch.results()] == [1.5, 2, 3, 4, 5, 6]
+    assert stat.S_IMODE((folder / f"{name}.jackstay").stat().st_mode) == 0o600
+
+
+@pytest.mark.parametrize("suffix", [".jsonl", ".parquet"])
+def test_a_full_run_goes_on_from_a_trial(batch, triton, suffix):
+    def read():
+        if suffix == ".parquet":
+            return pq.read_table(batch.output)["output"].to_pylist()
+        return [row["output"] for row in batch.results()]
+
+    batch.output = batch.output.with_suffix(suffix)
+    status, _, err = batch.run("--limit", 2)
+    assert (status, "2 of 2 rows" in err, read()) == (0, True, ["a", "b"])
+    for flags in ([], ["--limit", 1]):
+        assert batch.run(*flags).status == 0
+        assert (read(), sorted(triton.prompts)) == (list("abc"), list("abc"))
+
+
+def test_a_column_of_chat_messages(batch, triton):
+    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
+    cells = [chat, json.dumps(chat), "Hi"]
+    batch.input.write_text("".join(json.dumps({"Chat": cell}) + "\n" for cell in cells))
+    batch.cli("batch", batch.input, "--messages", "chat", "-o", batch.output, "--url", batch.url)
+    assert [json.loads(each["messages"]) for each in triton.requests] == [chat, chat]
+    assert "not a list of messages" in batch.results()[2]["error"]
+
+
+def test_parquet_columns_keep_their_types(batch):
+    table = pa.table(
+        {
+            "text": ["a", "b"],
+            "when": [datetime(2024, 5, 1, 12), None],
+            "price": [Decimal("1.10"), Decimal("2.00")],
+            "tags": [["x"], []],
+        }
+    )
+    batch.input, batch.output = batch.input.with_suffix(".parquet"), batch.output.with_suffix(".pq")
+    pq.write_table(table, batch.input)
+    assert batch.run("--limit", 1, prompt="{{ when }} {{ price }} {{ tags }}").status == 0
+    assert batch.run(prompt="{{ when }} {{ price }} {{ tags }}").status == 0
+    written = pq.read_table(batch.output)
+    assert written.select(table.column_names) == pq.read_table(batch.input)
+    assert written["output"].to_pylist() == ['2024-05-01T12:00:00 1.10 ["x"]', " 2.00 []"]
+
+
+def test_parquet_gets_types_that_change_no_value(batch):
+    batch.input.write_text(
+        '{"text": "=a", "int": 1, "float": 1, "long": 0.12345678901234567890, "mixed": true}\n'
+        '{"text": "b", "float": 1.50, "long": 1.5, "mixed": [1]}\n'
+    )
+    batch.output = batch.output.with_suffix(".parquet")
+    batch.run()
+    assert pq.read_table(batch.output).drop(["finish_reason", "error"]).to_pydict() == {
+        "index": [0, 1],
+        "text": ["=a", "b"],
+        "int": [1, None],
+        "float": [1.0, 1.5],
+        "long": ["0.12345678901234567890", "1.5"],
+        "mixed": ["true", "[1]"],
+        "output": ["=a", "b"],
+    }
+    batch.output.write_text("mine")
+    assert "will not be overwritten" in batch.run().err
+    assert batch.output.read_text() == "mine"
+
+
+def test_the_input_may_be_a_pipe(batch):
+    batch.input = batch.input.with_name("pipe.tsv")
+    os.mkfifo(batch.input)
+    threading.Thread(target=batch.input.write_text, args=('text\n"a" b\nc\n',)).start()
+    assert batch.run().status == 0
+    assert batch.results() == echoed(['"a" b', "c"])
 
 
 def test_bad_lines_keep_their_place(batch):
@@ -131,7 +237,7 @@ def test_sigkill_at_random_moments(batch, triton, suffix):
     triton.answer = str
     assert batch.run().status == 0
     if suffix == ".csv":
-        assert batch.table()[1:] == [[str(i), text, text, ""] for i, text in enumerate(texts)]
+        assert batch.table()[1:] == [[str(i), text, text, "", ""] for i, text in enumerate(texts)]
     else:
         assert batch.results() == echoed(texts)
     assert len(triton.requests) <= len(texts) + 4 * (8 + 30)
@@ -237,7 +343,7 @@ def test_a_file_that_it_did_not_write_is_left_alone(batch, name):
 def test_a_name_that_asks_for_another_format_is_refused(batch, monkeypatch, name):
     monkeypatch.chdir(batch.input.parent)
     batch.output = name
-    assert "name a .jsonl, .csv or .tsv file" in batch.run().err
+    assert "name a .jsonl, .csv, .tsv or .parquet file" in batch.run().err
     assert list(batch.input.parent.iterdir()) == [batch.input]
 
 
@@ -251,8 +357,8 @@ def test_the_input_is_not_its_own_output(batch):
 def test_a_journal_from_a_later_release_is_refused(batch):
     batch.run()
     with closing(sqlite3.connect(f"{batch.output}.jackstay")) as journal:
-        assert journal.execute("PRAGMA user_version").fetchone() == (1,)
-        journal.execute("PRAGMA user_version = 2")
+        assert journal.execute("PRAGMA user_version").fetchone() == (2,)
+        journal.execute("PRAGMA user_version = 3")
     assert "newer jackstay" in batch.run().err
     assert batch.results() == echoed("abc")
 
@@ -314,7 +420,8 @@ def test_csv_output_has_a_column_for_each_key_and_property(batch, tmp_path):
     batch.output = batch.output.with_suffix(".csv")
     batch.run("--schema", tmp_path / "schema.json")
     header, first, second, bad = batch.table()
-    assert header == ["index", "text", "input.output", "'=late", "output", "output.n", "error"]
-    assert first == ["0", '{"n": -1}', "old", "", '{"n": -1}', "-1", ""]
+    assert header[:4] == ["index", "text", "input.output", "'=late"]
+    assert header[4:] == ["output", "output.n", "confidence", "confidence.n", "error"]
+    assert first == ["0", '{"n": -1}', "old", "", '{"n": -1}', "-1", "", "", ""]
     assert second[2:4] == ["", "[1]"]
     assert bad[-1].endswith('it reads: "oops"')

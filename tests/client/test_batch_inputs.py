@@ -2,13 +2,16 @@
 
 import csv
 import json
+from datetime import date
 
+import openpyxl
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jackstay.client.batch import PromptTemplate
-from jackstay.client.batch.rows import MAX_ROW_CHARS, read_rows
+from jackstay.client.batch.inputs import read_rows
+from jackstay.client.batch.inputs.row import MAX_ROW_CHARS
 from jackstay.errors import RequestError
 
 TEMPLATE = PromptTemplate("{{ id }}:{{ review_text }}")
@@ -20,10 +23,10 @@ JSONL = '{"id": 1, "review_text": "Süß, really"}\n{"id": 2, "review_text": "a;
 
 @pytest.fixture
 def read(tmp_path):
-    def read(content, name="rows.csv", template=TEMPLATE):
+    def read(content, name="rows.csv", template=TEMPLATE, quoting="auto"):
         path = tmp_path / name
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        rows = read_rows(path, template.columns, [])
+        rows = read_rows(path, template.columns, [], quoting)
         return [row.problem or template.fill(row.content) for row in rows]
 
     return read
@@ -63,10 +66,70 @@ def test_csv(read, content):
         "\ufeff" + JSONL.replace("\n{", "\n\ufeff{"),
         "\n" + JSONL.replace("\n", "\r\n\r\n"),
         JSONL.replace("review_text", "Review-Text"),
+        json.dumps([*map(json.loads, JSONL.splitlines())]),
+        "\ufeff" + json.dumps([*map(json.loads, JSONL.splitlines())], indent=2),
     ],
 )
 def test_jsonl(read, content, name):
     assert read(content, name) == PROMPTS
+
+
+TEXT = PromptTemplate("{{ text }}")
+KETTLE = ['"Great kettle', "bad one", 'It is 12"', "ok"]
+
+
+def plain_tsv(texts, header):
+    return f"{header}\n" + "".join(header.replace("text", text) + "\n" for text in texts)
+
+
+@pytest.mark.parametrize("header", ["text", "id\ttext", "text\tid"])
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ['"Great" is the word', "ok"],
+        ['"Quoted"', *["filler"] * 200, '"Never closed'],
+        ['"Quoted"', 'a 12" pan'],
+        [*KETTLE, '"Great" is the word'],
+    ],
+)
+def test_a_tsv_that_breaks_strict_quoting_anywhere_is_plain(read, texts, header):
+    assert read(plain_tsv(texts, header), "rows.tsv", TEXT) == texts
+
+
+@pytest.mark.parametrize("header", ["text", "id\ttext", "text\tid"])
+def test_a_tsv_that_can_be_read_both_ways_needs_the_flag(read, header):
+    content = plain_tsv(KETTLE, header)
+    with pytest.raises(RequestError, match=r"line 2 .*2 rows.*4 rows.* --quoting"):
+        read(content, "rows.tsv", TEXT)
+    assert read(content, "rows.tsv", TEXT, "plain") == KETTLE
+    assert len(read(content, "rows.tsv", TEXT, "quoted")) == 2
+
+
+def test_a_tsv_as_excel_writes_it_is_quoted(read):
+    assert read('id\ttext\r\n1\t"say ""hi"""\r\n', "rows.tsv", TEXT) == ['say "hi"']
+    assert read('id\ttext\n1\t"a\nb"\n2\t"c\td"\n', "rows.tsv", TEXT) == ["a\nb", "c\td"]
+
+
+def test_a_json_array_keeps_its_digits_and_reports_an_item_that_is_no_row(read):
+    content = '[{"text": 0.12345678901234567890}, 7, {"text": 123456789012345678901234567890}]'
+    expected = ["0.12345678901234567890", "not a JSON object", "123456789012345678901234567890"]
+    assert read(content, "rows.json", TEXT) == expected
+
+
+def test_a_workbook_is_read_from_the_sheet_and_row_that_name_the_columns(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["Read me"])
+    sheet = book.create_sheet("Data")
+    rows = [[], ["Reviews"], [], ["ID", "Review Text", "Day"], [1, "Süß", date(2024, 5, 1)], []]
+    for row in [*rows, [2.5, "#N/A", None]]:
+        sheet.append([None, *row])
+    book.save(tmp_path / "rows.xlsx")
+    notes = []
+    first, second = read_rows(tmp_path / "rows.xlsx", TEMPLATE.columns, notes)
+    assert (first.place, TEMPLATE.fill(first.content)) == ("sheet row 5", "1:Süß")
+    assert first.content["Day"] == "2024-05-01"
+    assert second.content == {"ID": 2.5, "Review Text": "#N/A", "Day": ""}
+    assert ("'Data'" in notes[0], "sheet row 4 is the header" in notes[1]) == (True, True)
 
 
 def test_one_column_keeps_what_looks_like_delimiters(read):
@@ -95,8 +158,9 @@ def test_a_ragged_row_is_reported_and_the_rest_are_read(read):
         ('{"id": 1, "id": 2}', "'id' is there twice"),
         ('{"id": 1e999}', "out of range"),
         ("[" * 100_000, "not valid JSON"),
+        ('{"id": ' + "[" * 600 + "]" * 600 + "}", "nested more than"),
     ],
-    ids=["cut", "array", "twice", "infinite", "deep"],
+    ids=["cut", "array", "twice", "infinite", "deep", "nested"],
 )
 def test_a_bad_json_line_is_reported_and_the_rest_are_read(read, line, problem):
     first, bad, last = read(JSONL.replace("\n{", f"\n{line}\n{{"), "rows.jsonl")
@@ -111,7 +175,10 @@ def test_a_bad_json_line_is_reported_and_the_rest_are_read(read, line, problem):
         (CLEAN.encode("utf-16"), "rows.csv", "not UTF-8"),
         ("id,review_text,id\n1,2,3\n", "rows.csv", "'id' twice"),
         ('id,review_text\n1,ok\n2,"open\n3,lost\n', "rows.csv", "line 3 .* unclosed quote"),
-        ('[\n{"id": 1}\n]', "rows.json", "no array"),
+        ('[{"id": 1, "review_text": ""}, {"id":', "rows.json", "array after 1 items"),
+        ('[{"id": 1, "id": 2}]', "rows.json", "'id' is there twice"),
+        (CLEAN, "rows.xlsx", "not a workbook"),
+        (CLEAN, "rows.parquet", "not a Parquet file"),
         ('{\n "id": 1\n}', "rows.jsonl", "one object on each line"),
     ],
 )
@@ -149,6 +216,22 @@ def test_whatever_a_csv_writer_writes_is_read_back(tmp_path_factory, texts, deli
         ("{{ text }} {{ Text }}", {"Text": "big", "text": "small"}, "small big"),
         ("{{ note | default('none') }}\n", {"x": 1}, "none\n"),
         ("{{ text }}", {"text": "{{ 7 * 7 }} <b>"}, "{{ 7 * 7 }} <b>"),
+        (
+            "{{ n|trim }}{{ n ~ 'x' }}{{ [n, n]|join }}{{ '%s' % n }}{{ n|length }}",
+            {"n": None},
+            "x0",
+        ),
+        (
+            "{{ n is none }} {{ n == none }} {{ n|tojson }} {{ n or 1 }}",
+            {"n": None},
+            "true true null 1",
+        ),
+        (
+            "{{ b|upper }} {{ b is true }} {{ d|trim }}",
+            {"b": True, "d": {"a": None}},
+            'TRUE true {"a": null}',
+        ),
+        ("{{ self }} {{ self|upper }} {{ row.self }}", {"self": "me"}, "me ME me"),
         ("{{ row }}", {"a": 1}, json.dumps({"a": 1})),
     ],
 )

@@ -10,14 +10,16 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from jackstay.client.batch.runner import Progress
+from jackstay.client.batch.progress import Progress
 
 _LOG_PERIOD_S = 10
 
 
 class ProgressDisplay:
     def __init__(self) -> None:
-        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+        self._console = Console(
+            stderr=True, markup=False, highlight=False, emoji=False, force_jupyter=False
+        )
         self._live = Live(console=self._console, auto_refresh=False, transient=True)
         self._progress: Progress | None = None
         self._num_messages_shown = 0
@@ -27,6 +29,8 @@ class ProgressDisplay:
         now = time.monotonic()
         if self._progress is None:
             self._progress, self._start_time, self._log_time = progress, now, now
+        if progress.preparation:  # The rate is that of the rows alone.
+            self._start_time = now
         for message in progress.messages[self._num_messages_shown :]:
             self._console.print(message, soft_wrap=True)
         self._num_messages_shown = len(progress.messages)
@@ -48,6 +52,8 @@ class ProgressDisplay:
         self._live.stop()
         if self._progress is not None:
             self._console.print(self._describe(self._progress), soft_wrap=True)
+            if counts := self._progress.report.describe_counts():
+                self._console.print(counts, soft_wrap=True)
 
     def _describe(self, progress: Progress) -> str:
         parts = [f"{progress.num_finished:,} of {progress.num_rows:,} rows"]
@@ -61,6 +67,8 @@ class ProgressDisplay:
             parts.append(f"{rate:,.1f} rows/s")
             if num_left := progress.num_rows - progress.num_finished:
                 parts.append(f"{timedelta(seconds=round(num_left / rate))} left")
+        if progress.preparation:
+            parts.append(progress.preparation)
         if progress.num_waiting:
             parts.append("waiting for the server")
         return ", ".join(parts)

@@ -7,43 +7,48 @@ its row's number, so no interruption can lose a row or count one twice.
 import json
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from jackstay.client.batch.rows import Row
+from jackstay.client.batch.inputs.row import Row
+from jackstay.client.batch.private_files import OWNER_ONLY, make_private
+from jackstay.client.batch.results import Answer, Result
+from jackstay.client.batch.values import from_json, to_json
 from jackstay.errors import SetupError
-
-FORMAT_VERSION = 1
-"""Covers the tables and the bytes of the output, which a later run compares with its own."""
 
 _APPLICATION_ID = int.from_bytes(b"JKST")
 _PAGE_ROWS = 64
-_TABLES = (
-    "CREATE TABLE facts (name TEXT PRIMARY KEY, json TEXT NOT NULL)",
-    "CREATE TABLE rows (number INTEGER PRIMARY KEY, json TEXT NOT NULL)",
-    "CREATE TABLE results (number INTEGER PRIMARY KEY, output_json TEXT, error_json TEXT)",
-    f"PRAGMA application_id = {_APPLICATION_ID}",
-    f"PRAGMA user_version = {FORMAT_VERSION}",
+_MIGRATIONS = (
+    (
+        "CREATE TABLE facts (name TEXT PRIMARY KEY, json TEXT NOT NULL)",
+        "CREATE TABLE rows (number INTEGER PRIMARY KEY, json TEXT NOT NULL)",
+        "CREATE TABLE results (number INTEGER PRIMARY KEY, output_json TEXT, error_json TEXT)",
+        f"PRAGMA application_id = {_APPLICATION_ID}",
+    ),
+    (
+        "ALTER TABLE results ADD COLUMN cut_at INTEGER",
+        "ALTER TABLE results ADD COLUMN details_json TEXT",
+    ),
 )
+"""The statements that lead to each format from the one before."""
+_IS_PENDING = "(output_json IS NULL OR coalesce(cut_at < :max_tokens, FALSE))"
 
-
-class Result(NamedTuple):
-    index: int  # type: ignore[assignment]
-    input: Any
-    output_json: str | None
-    """JSON as the model wrote it: a float might round a number to one that breaks the guide."""
-    error: str | None
+FORMAT_VERSION = len(_MIGRATIONS)
+"""Covers the tables and the bytes of the output, which a later run compares with its own."""
 
 
 class Journal:
-    """Holds an exclusive lock while it is open."""
+    """Holds an exclusive lock while it is open. Without a path, it is kept in memory."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path | None) -> None:
         self.path = path
         try:
-            self._db = sqlite3.connect(path, timeout=0, isolation_level=None)
-        except sqlite3.Error as error:
+            if path:
+                with suppress(FileExistsError):  # SQLite gives its own files this one's mode.
+                    path.touch(OWNER_ONLY, exist_ok=False)
+            self._db = sqlite3.connect(path or ":memory:", timeout=0, isolation_level=None)
+        except (OSError, sqlite3.Error) as error:
             raise SetupError(f"cannot create {path}: {error}") from None
         try:
             self._claim()
@@ -58,14 +63,19 @@ class Journal:
             is_empty = not self._one("SELECT count(*) FROM sqlite_schema")
             if not is_empty and self._one("PRAGMA application_id") != _APPLICATION_ID:
                 raise foreign
-            if not is_empty and self._one("PRAGMA user_version") > FORMAT_VERSION:
+            version = 0 if is_empty else self._one("PRAGMA user_version")
+            if version > FORMAT_VERSION:
                 raise SetupError(f"{self.path} was written by a newer jackstay: upgrade")
+            for suffix in ("", "-wal") if self.path else ():  # Format 1 let anyone read them.
+                make_private(Path(f"{self.path}{suffix}"))
             self._db.execute("PRAGMA journal_mode = WAL")
             self._db.execute("PRAGMA synchronous = NORMAL")
             with self._db:
                 self._db.execute("BEGIN EXCLUSIVE")
-                for statement in _TABLES if is_empty else ():
-                    self._db.execute(statement)
+                for statements in _MIGRATIONS[version:]:
+                    for statement in statements:
+                        self._db.execute(statement)
+                self._db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
         except sqlite3.Error as error:
             if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
                 raise SetupError(f"another batch is using {self.path}") from None
@@ -74,9 +84,12 @@ class Journal:
             raise
 
     def read_facts(self) -> dict[str, Any]:
-        """What `start` was told. Empty if it has never finished."""
+        """What is known of the whole batch. Empty if `start` has never finished."""
         facts = self._db.execute("SELECT name, json FROM facts")
         return {name: json.loads(text) for name, text in facts}
+
+    def write_fact(self, name: str, value: Any) -> None:
+        self._db.execute("INSERT OR REPLACE INTO facts VALUES (?, ?)", (name, json.dumps(value)))
 
     def start(self, rows: Iterable[Row], describe: Callable[[], dict[str, Any]]) -> None:
         """Replace all that is stored. `describe` gives the facts, once the rows have been read."""
@@ -84,35 +97,50 @@ class Journal:
             self._db.execute("BEGIN")
             for table in ("facts", "rows", "results"):
                 self._db.execute(f"DELETE FROM {table}")
-            self._db.executemany("INSERT INTO rows VALUES (?, ?)", enumerate(map(json.dumps, rows)))
-            named = [(name, json.dumps(value)) for name, value in describe().items()]
-            self._db.executemany("INSERT INTO facts VALUES (?, ?)", named)
+            texts = (to_json(row, ensure_ascii=True) for row in rows)
+            self._db.executemany("INSERT INTO rows VALUES (?, ?)", enumerate(texts))
+            for name, value in describe().items():
+                self.write_fact(name, value)
 
-    def record(
-        self, index: int, *, output_json: str | None = None, error: str | None = None
-    ) -> None:
-        texts = (output_json, None if error is None else json.dumps(error))
-        self._db.execute("INSERT OR REPLACE INTO results VALUES (?, ?, ?)", (index, *texts))
+    def record_answer(self, index: int, answer: Answer) -> None:
+        details = {name: value for name, value in answer._asdict().items() if value is not None}
+        self._db.execute(
+            "INSERT OR REPLACE INTO results VALUES (?, ?, NULL, ?, ?)",
+            (index, details.pop("output_json"), details.pop("cut_at", None), json.dumps(details)),
+        )
+
+    def record_error(self, index: int, error: str) -> None:
+        """A row that was cut keeps its text when a second try fails."""
+        self._db.execute(
+            "INSERT INTO results (number, error_json) VALUES (?, ?) ON CONFLICT (number) "
+            "DO UPDATE SET error_json = excluded.error_json WHERE output_json IS NULL",
+            (index, json.dumps(error)),
+        )
 
     def count_rows(self) -> int:
         return self._one("SELECT count(*) FROM rows")
 
-    def count_outputs(self) -> int:
-        return self._one("SELECT count(output_json) FROM results")
+    def count_finished(self, stop: int, max_tokens: int) -> tuple[int, int]:
+        """How many rows before `stop` are not pending, and how many of those were cut."""
+        query = (
+            "SELECT count(*), count(cut_at) FROM results "
+            f"WHERE number < :stop AND NOT {_IS_PENDING}"
+        )
+        return self._db.execute(query, {"stop": stop, "max_tokens": max_tokens}).fetchone()
 
-    def unanswered_rows(self) -> Iterator[tuple[int, Row]]:
-        """The rows without an output, in order: those never tried and those that failed."""
-        for index, text in self._pages("rows.json", "output_json IS NULL", 0):
-            yield index, Row(*json.loads(text))
+    def pending_rows(self, stop: int, max_tokens: int) -> Iterator[tuple[int, Row]]:
+        """The rows before `stop` that were never tried, failed, or were cut below `max_tokens`."""
+        for index, text in self._pages("rows.json", _IS_PENDING, 0, stop, max_tokens=max_tokens):
+            yield index, Row(*from_json(text))
 
-    def results(self, start: int, stop: int) -> Iterator[Result]:
+    def results(self, start: int = 0, stop: int = 2**62) -> Iterator[Result]:
         """The results from row `start` on, up to `stop` or the first row that has none."""
-        columns = "rows.json, output_json, error_json"
-        for index, row, output, error in self._pages(columns, f"number < {stop:d}", start):
+        columns = "rows.json, output_json, error_json, cut_at, details_json"
+        for index, row, output, error, cut_at, details in self._pages(columns, "TRUE", start, stop):
             if output is None and error is None:
                 return
-            content = Row(*json.loads(row)).content
-            yield Result(index, content, output, error and json.loads(error))
+            answer = output and Answer(output, cut_at=cut_at, **json.loads(details or "{}"))
+            yield Result(index, Row(*from_json(row)).content, answer, error and json.loads(error))
 
     def has_results(self) -> bool:
         return bool(self._one("SELECT EXISTS (SELECT * FROM results)"))
@@ -121,16 +149,19 @@ class Journal:
         """A journal without results is of no use to a later run, and is removed."""
         with closing(self._db):
             is_worth_keeping = self.has_results()
-        if not is_worth_keeping:
+        if self.path and not is_worth_keeping:
             self.path.unlink(missing_ok=True)
 
-    def _pages(self, columns: str, condition: str, start: int) -> Iterator[tuple[Any, ...]]:
+    def _pages(
+        self, columns: str, condition: str, start: int, stop: int, **values: int
+    ) -> Iterator[tuple[Any, ...]]:
         """Read in pages: a cursor left open would stop SQLite from emptying its log."""
         query = (
             f"SELECT number, {columns} FROM rows LEFT JOIN results USING (number) "
-            f"WHERE number >= ? AND {condition} ORDER BY number LIMIT {_PAGE_ROWS}"
+            f"WHERE number >= :start AND number < :stop AND {condition} "
+            f"ORDER BY number LIMIT {_PAGE_ROWS}"
         )
-        while page := self._db.execute(query, (start,)).fetchall():
+        while page := self._db.execute(query, {"start": start, "stop": stop, **values}).fetchall():
             yield from page
             start = page[-1][0] + 1
 

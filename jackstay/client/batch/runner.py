@@ -1,49 +1,35 @@
 """Running a batch: keep the server full, record each result, and write the output in order."""
 
 import asyncio
-import json
-import re
+import math
 import sqlite3
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, field
-
-from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_delay, wait_random
+from collections.abc import Callable
+from functools import partial
 
 from jackstay import errors
 from jackstay.client.async_client import AsyncClient
-from jackstay.client.batch.formats import check_name
+from jackstay.client.batch.examples import Examples
+from jackstay.client.batch.inputs.row import Row
 from jackstay.client.batch.job import Job
 from jackstay.client.batch.journal import Journal
-from jackstay.client.batch.output import OutputFile
-from jackstay.client.batch.rows import Row
+from jackstay.client.batch.labeller import Labeller
+from jackstay.client.batch.labelling.calibration import describe_assumption
+from jackstay.client.batch.labelling.chart import draw_chart
+from jackstay.client.batch.labelling.report import make_report
+from jackstay.client.batch.output import Output
+from jackstay.client.batch.patient_client import PatientClient
+from jackstay.client.batch.private_files import is_private
+from jackstay.client.batch.progress import Progress
+from jackstay.client.batch.results import Result
+from jackstay.client.batch.storage import open_journal, open_output, read_results
+from jackstay.client.batch.survey import Survey
 from jackstay.client.concurrency import DEFAULT_CONCURRENCY, for_each
-from jackstay.client.outputs import is_json
-from jackstay.client.requests import build_request
 
 DEFAULT_PATIENCE_S = 300
 
 _WRITE_PERIOD_S = 0.2
-_NUM_FAILURES_KEPT = 10
-
-
-@dataclass
-class Progress:
-    num_rows: int
-    num_resumed: int
-    """Rows that an earlier run answered."""
-    num_answered: int = 0
-    num_failed: int = 0
-    num_cut: int = 0
-    """Answered rows whose free text ended at the token limit."""
-    num_waiting: int = 0
-    """Rows that wait for the server to come back, or to have room."""
-    messages: list[str] = field(default_factory=list)
-    """Notes on the input, then the first few failures."""
-
-    @property
-    def num_finished(self) -> int:
-        return self.num_resumed + self.num_answered + self.num_failed
+_NUM_FAILURES_SHOWN = 10
+_SCORED_OPTIONS_PER_REQUEST_IN_FLIGHT = 4
 
 
 async def run_batch(
@@ -53,73 +39,81 @@ async def run_batch(
     concurrency: int = DEFAULT_CONCURRENCY,
     patience_s: float = DEFAULT_PATIENCE_S,
     show: Callable[[Progress], None] = lambda progress: None,
+    collect: list[Result] | None = None,
 ) -> Progress:
-    """Answer the rows of `job` that have no output yet.
+    """Answer the rows of `job` that have no output yet. `collect` gets every result at the end.
 
     A row's own failure is recorded and the rest go on. One that would meet every row is raised.
     """
-    build_request("", job.guide, job.options)  # Refuses bad options before any file is touched.
-    check_name(job.output)
+    examples = None if job.examples is None else Examples(job, job.examples)
+    shown = examples and [examples.digest, job.num_examples, job.embeddings]
+    identity = job.describe() | {"set of examples": shown}
+    # With examples, the gold column may be theirs alone.
+    needs_gold = job.gold is not None and (examples is None or job.chart is not None)
+    if job.calibrate:  # Each option of a row takes a place in the server's queue.
+        num_options = concurrency * _SCORED_OPTIONS_PER_REQUEST_IN_FLIGHT
+        concurrency = min(concurrency, math.ceil(num_options / len(job.choices)))
     try:
-        with _open_files(job) as (journal, output):
-            runner = _Runner(client, job, journal, patience_s)
-            await runner.run(output, concurrency, show)
-            return runner.progress
+        with open_journal(job, identity, Survey(job, needs_gold=needs_gold)) as journal:
+            runner = _Runner(client, job, examples, journal, patience_s)
+            with open_output(job, journal) as output:
+                await runner.run(output, concurrency, show)
+            results = partial(read_results, job, journal)
+            runner.progress.report = make_report(job.guide, results, job.read_gold)
+            if collect is not None:
+                collect += results()
     except (OSError, sqlite3.Error) as error:
         raise errors.SetupError(f"cannot write {job.output} or its journal: {error}") from error
-
-
-@contextmanager
-def _open_files(job: Job) -> Iterator[tuple[Journal, OutputFile]]:
-    foreign = errors.SetupError(
-        f"{job.output} exists and was not written by this batch: choose another output"
-    )
-    is_taken = job.output.exists() and (not job.output.is_file() or job.output.stat().st_size > 0)
-    if is_taken and not (job.output.is_file() and job.journal_path.exists()):
-        raise foreign
-    job.output.parent.mkdir(parents=True, exist_ok=True)
-    with ExitStack() as stack:
-        journal = stack.enter_context(closing(Journal(job.journal_path)))
-        if (stored := journal.read_facts()) and job.output.exists():
-            job.check_is_same(stored)
-        elif is_taken:
-            raise foreign
-        else:
-            job.start(journal)
-        file_format = job.output_format(journal.read_facts())
-        yield journal, stack.enter_context(closing(OutputFile(job.output, journal, file_format)))
+    if job.chart:
+        draw_chart(runner.progress.report, job.chart, private=is_private(job.input))
+    return runner.progress
 
 
 class _Runner:
-    def __init__(self, client: AsyncClient, job: Job, journal: Journal, patience_s: float) -> None:
-        self._client = client
+    def __init__(
+        self,
+        client: AsyncClient,
+        job: Job,
+        examples: Examples | None,
+        journal: Journal,
+        patience_s: float,
+    ) -> None:
         self._job = job
         self._journal = journal
-        self._patience_s = patience_s
-        self._has_met_server = False
         self._in_flight: set[int] = set()
         self._next_index = 0
-        self.progress = Progress(journal.count_rows(), journal.count_outputs())
-        self.progress.messages += (f"note: {note}" for note in journal.read_facts()["notes"])
+        num_rows = min(journal.count_rows(), job.limit or journal.count_rows())
+        num_resumed, num_cut = journal.count_finished(num_rows, job.max_tokens)
+        self.progress = Progress(num_rows, num_resumed, num_cut=num_cut)
+        self.progress.note(*journal.read_facts()["notes"], *(examples.notes if examples else ()))
+        if job.calibrate:
+            self.progress.note(describe_assumption(num_rows, len(job.choices)))
+        self._client = PatientClient(client, patience_s, self.progress)
+        self._labeller = Labeller(self._client, job, examples, self.progress)
 
     async def run(
-        self, output: OutputFile, concurrency: int, show: Callable[[Progress], None]
+        self, output: Output | None, concurrency: int, show: Callable[[Progress], None]
     ) -> None:
-        if self.progress.num_finished < self.progress.num_rows:
-            self._has_met_server = await self._client.is_ready()
-        rows = self._journal.unanswered_rows()
-        answering = asyncio.create_task(for_each(rows, self._answer, concurrency))
+        answering = asyncio.create_task(self._answer_all(concurrency))
         try:
             while not answering.done():
                 show(self.progress)
                 await asyncio.wait([answering], timeout=_WRITE_PERIOD_S)
-                output.write_up_to(min(self._in_flight, default=self._next_index))
+                if output:
+                    output.update(min(self._in_flight, default=self._next_index))
             answering.result()
         finally:
             answering.cancel()
             await asyncio.wait([answering])
-            output.write_up_to(self.progress.num_rows)
         show(self.progress)
+
+    async def _answer_all(self, concurrency: int) -> None:
+        if self.progress.num_finished == self.progress.num_rows:
+            return
+        await self._client.look_for_server()
+        await self._labeller.prepare(self._journal, concurrency)
+        rows = self._journal.pending_rows(self.progress.num_rows, self._job.max_tokens)
+        await for_each(rows, self._answer, concurrency)
 
     async def _answer(self, numbered: tuple[int, Row]) -> None:
         index, row = numbered
@@ -127,56 +121,17 @@ class _Runner:
         self._next_index = index + 1
         try:
             if row.problem:
-                raise errors.RequestError(f"line {row.line}: {row.problem}")
-            answer = await self._ask_patiently(self._job.template.fill(row.content))
+                raise errors.RequestError(f"{row.place}: {row.problem}")
+            answer = await self._labeller.answer(index, row.content)
         except errors.JackstayError as error:
-            if await self._would_meet_every_row(error):
+            if await self._client.would_meet_every_row(error):
                 raise
-            self._journal.record(index, error=str(error))
+            self._journal.record_error(index, str(error))
             self.progress.num_failed += 1
-            if self.progress.num_failed <= _NUM_FAILURES_KEPT:
+            if self.progress.num_failed <= _NUM_FAILURES_SHOWN:
                 self.progress.messages.append(f"row {index}: {error}")
         else:
-            self._journal.record(index, output_json=answer)
+            self._journal.record_answer(index, answer)
             self.progress.num_answered += 1
-            self._has_met_server = True
+            self.progress.num_cut += answer.cut_at is not None
         self._in_flight.remove(index)
-
-    async def _ask_patiently(self, prompt: str) -> str:
-        """Wait out a restart or a full queue. A server that was never there is not waited for."""
-        try:
-            return await self._ask(prompt)
-        except errors.UnavailableError:
-            if not self._has_met_server:
-                raise
-        retrying = AsyncRetrying(
-            retry=retry_if_exception_type(errors.UnavailableError),
-            stop=stop_after_delay(self._patience_s),
-            wait=wait_random(0, 0.5),
-            reraise=True,
-        )
-        self.progress.num_waiting += 1
-        try:
-            return await retrying(self._ask, prompt)
-        finally:
-            self.progress.num_waiting -= 1
-
-    async def _ask(self, prompt: str) -> str:
-        """The answer as one line of JSON."""
-        try:
-            reply = await self._client.reply(prompt, self._job.guide, **self._job.options)
-        except (errors.ServerError, errors.DeadlineError) as error:
-            if await self._client.is_ready():
-                raise
-            raise errors.UnavailableError(str(error)) from error  # It is dying, or is not ours.
-        self.progress.num_cut += reply.finish_reason == "length"
-        if is_json(self._job.guide):  # In JSON, a line break can only be padding.
-            return re.sub(r"[\r\n][ \t\r\n]*", " ", reply.text.strip())
-        return json.dumps(reply.text, ensure_ascii=False)
-
-    async def _would_meet_every_row(self, error: errors.JackstayError) -> bool:
-        if isinstance(error, errors.UnavailableError):
-            return not await self._client.is_ready()
-        if isinstance(error, errors.GuideError):
-            return not self.progress.num_resumed + self.progress.num_answered
-        return isinstance(error, errors.AuthenticationError | errors.SetupError)

@@ -1,0 +1,1 @@
+"""What makes labels better and measures them: search, the vote, calibration and reports."""

@@ -1,0 +1,65 @@
+"""The column of right answers, read as the guide would have the model write them."""
+
+from contextlib import suppress
+from typing import Any
+
+from jackstay.client.batch.labelling.labels import list_choices, list_properties
+from jackstay.client.batch.template import find_column
+from jackstay.client.batch.values import from_json, to_json_types, to_text
+from jackstay.client.outputs import is_json
+from jackstay.guides import Guide
+
+
+class Gold:
+    def __init__(self, column: str, guide: Guide | None) -> None:
+        self.column = column
+        self._is_json = is_json(guide)
+        self._properties = list_properties(guide)
+        self._choices = dict.fromkeys(list_choices(guide))
+        self._choices_by_spelling: dict[str, list[str]] = {}
+        for choice in self._choices:
+            self._choices_by_spelling.setdefault(choice.strip().casefold(), []).append(choice)
+
+    def read(self, row: Any) -> Any:
+        """A row's right answer: a JSON value under a JSON guide, else text. None if it has none."""
+        if not isinstance(row, dict) or (column := find_column(row, self.column)) is None:
+            return None
+        if not to_text(value := row[column]).strip():
+            return None
+        return self._as_json(value) if self._is_json else self._as_text(value)
+
+    def hide(self, row: dict[str, Any]) -> dict[str, Any]:
+        column = find_column(row, self.column)
+        return {name: value for name, value in row.items() if name != column}
+
+    def _as_text(self, value: Any) -> str:
+        """A choice is also found in another case, and where pandas has turned 1 into 1.0."""
+        text = to_text(value)
+        if text in self._choices:
+            return text
+        spelling = text.strip().casefold()
+        for candidate in (spelling, spelling.removesuffix(".0")):
+            if len(alike := self._choices_by_spelling.get(candidate, [])) == 1:
+                return alike[0]
+        return text.strip()
+
+    def _as_json(self, value: Any) -> Any:
+        """A bare value is that of the property named like the column, or of the only one."""
+        names = list(self._properties)
+        name = names[0] if len(names) == 1 else find_column(self._properties, self.column)
+        wants_text = name is not None and self._is_string(name)
+        if isinstance(value, str):
+            value = value.strip()
+            with suppress(ValueError, RecursionError):
+                # Spreadsheets and pandas write TRUE and True.
+                is_boolean = value.lower() in ("true", "false")
+                parsed = to_json_types(from_json(value.lower() if is_boolean else value))
+                value = value if wants_text and not isinstance(parsed, dict) else parsed
+        return value if name is None or isinstance(value, dict) else {name: value}
+
+    def _is_string(self, name: str) -> bool:
+        schema = self._properties[name]
+        if not isinstance(schema, dict):
+            return False
+        members = schema.get("enum") or [None]
+        return schema.get("type") == "string" or all(isinstance(each, str) for each in members)

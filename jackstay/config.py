@@ -132,7 +132,7 @@ class Limits(BaseModel):
     default_max_tokens: PositiveInt = 4096
     """The longest reply to a request that sets no `max_tokens`."""
     max_attempts: PositiveInt = 6
-    """Tries at a reply whose guide only the final check can enforce."""
+    """Tries at a guided reply that fails the final check or falls into a loop."""
 
 
 class ModelSettings(BuildOptions):

@@ -1,5 +1,6 @@
 """Every failure that jackstay expects, and how one crosses the wire."""
 
+import json
 import re
 from typing import TYPE_CHECKING, ClassVar
 
@@ -41,6 +42,14 @@ class TruncatedError(RequestError):
     """`max_tokens` ended a guided reply before its grammar was finished."""
 
     code = "truncated"
+
+    def __init__(self, message: str, partial_text: str = "") -> None:
+        super().__init__(message)
+        self.partial_text = partial_text
+        """The reply as far as it got. It does not satisfy the guide."""
+
+    def to_wire(self) -> str:
+        return f"{super().to_wire()} partial_text={json.dumps(self.partial_text)}"
 
 
 class CheckFailedError(RequestError):
@@ -106,13 +115,17 @@ _BY_CODE = {
     )
 }
 _TAG = re.compile(rf"\[({'|'.join(_BY_CODE)})\] ")
+_PARTIAL_TEXT = re.compile(r' partial_text=("(?:[ !#-\[\]-~]|\\["\\bfnrt]|\\u[0-9a-f]{4})*+")\Z')
 
 
 def from_wire(message: str, untagged: type[JackstayError] = ServerError) -> JackstayError:
     """Undo `to_wire`, dropping what Triton put in front. Triton's own errors have no tag."""
-    if tag := _TAG.search(message):
-        return _BY_CODE[tag[1]](message[tag.end() :])
-    return untagged(message)
+    if not (tag := _TAG.search(message)):
+        return untagged(message)
+    kind, message = _BY_CODE[tag[1]], message[tag.end() :]
+    if kind is TruncatedError and (partial := _PARTIAL_TEXT.search(message)):
+        return TruncatedError(message[: partial.start()], json.loads(partial[1]))
+    return kind(message)
 
 
 def first_fault(error: "ValidationError") -> str:

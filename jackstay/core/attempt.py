@@ -4,12 +4,16 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 
 from jackstay.core.detokenizer import Detokenizer, Piece
+from jackstay.core.loops import LoopBreaker, find_cycle
 from jackstay.core.preparation import PreparedRequest
 from jackstay.core.runtime import Update
+from jackstay.core.seam import generate_across_seam
 from jackstay.core.sequence import Sequence
 from jackstay.errors import CheckFailedError, TruncatedError
 from jackstay.guides.compiled import CompiledGuide
 from jackstay.types import FinishReason
+
+_MAX_SHOWN_CHARS = 40
 
 Emit = Callable[[Piece], None]
 """Takes text that will not be taken back."""
@@ -51,7 +55,15 @@ class Attempt:
         )
 
     def generate(self) -> AsyncGenerator[Update, None]:
-        return self._sequence.generate(self._job) if self._job.max_tokens else _cut_at_once()
+        if not self._job.max_tokens:
+            return _cut_at_once()
+        if self._guide is None:
+            return self._sequence.generate(self._job)
+        generate = LoopBreaker(self._sequence, self._guide).generate
+        if self._guide.seam == "none":
+            return generate(self._job)
+        token_bytes, runtime = self._services.tokenizer.token_bytes, self._services.runtime
+        return generate_across_seam(generate, self._job, token_bytes, runtime.max_seq_len)
 
     async def detokenize(self, updates: AsyncGenerator[Update, None]) -> None:
         take = self._held.append if self._is_held else self._emit
@@ -74,10 +86,7 @@ class Attempt:
             # A retry samples at a high temperature, so its running long is not the caller's fault.
             return False
         if not prepared.request.allow_truncation:
-            raise TruncatedError(
-                f"The reply reached `max_tokens` ({prepared.max_tokens}) before its guide was "
-                "finished. Raise `max_tokens`, or bound the guide's lengths."
-            )
+            raise TruncatedError(self._explain_cut(), written.text)
         return True
 
     async def retry(self) -> "Attempt":
@@ -85,8 +94,7 @@ class Attempt:
         num_made = self._num_retries + 1
         if not self._is_held or num_made >= self._services.limits.max_attempts:
             raise CheckFailedError(f"{self._fault} (attempts: {num_made})")
-        self._services.metrics.retries += 1
-        self._sequence.output.num_attempts += 1
+        self._sequence.count_attempt()
         guide, written = self._guide, self._written
         if guide and written.finish_reason == "stop":
             share = self._sequence.prepared.share
@@ -105,12 +113,27 @@ class Attempt:
         assert self._written.finish_reason, "the runtime ended a job without a finish reason"
         return self._written.finish_reason
 
+    def _explain_cut(self) -> str:
+        reached = f"reached `max_tokens` ({self._sequence.prepared.max_tokens})"
+        if cycle := find_cycle(self._written.token_ids, self._services.tokenizer.token_bytes):
+            return (
+                f"The reply fell into a loop, and repeated {cycle[:_MAX_SHOWN_CHARS]!r} until it "
+                f"{reached}. More tokens will not help: bound that part of the guide, or change "
+                "the prompt."
+            )
+        return (
+            f"The reply {reached} before its guide was finished. Raise `max_tokens`, or bound the "
+            "guide's lengths."
+        )
+
     def _find_skipped(self) -> str:
-        """SentencePiece begins a turn with a space that is no part of what the model says."""
+        """The seam's space is no part of the reply, nor is that with which SentencePiece begins."""
+        if self._guide:
+            return "" if self._guide.seam == "none" else " "
         request = self._sequence.prepared.request
         begins_turn = request.messages is not None and not request.reply_prefix
         has_space = begins_turn and self._services.tokenizer.adds_leading_space
-        return " " if has_space and self._guide is None else ""
+        return " " if has_space else ""
 
     async def _may_stop(self, num_dropped: int) -> bool:
         """A stop word counts only after `min_tokens`, and if the text before it fits the guide."""

@@ -24,6 +24,8 @@ class Piece(NamedTuple):
     end_logprob: float = 0.0
     quotes: Sequence[QuoteSpan] = ()
     """They come after the last text of a guided stretch."""
+    has_seam: bool = False
+    """Whether the first of `logprobs` begins with a space that is no part of the text."""
 
 
 class Detokenizer:
@@ -56,6 +58,12 @@ class Detokenizer:
     def text(self) -> str:
         return "".join(self._released) + self._held
 
+    @property
+    def num_tokens(self) -> int:
+        """A skipped space that is a token by itself counts with the token after it."""
+        is_alone = self._num_skipped and len(self._token_bytes[self.token_ids[0]]) == 1
+        return len(self.token_ids) - bool(is_alone)
+
     async def read(
         self, updates: AsyncGenerator[Update, None], may_stop: MayStop | None = None
     ) -> AsyncGenerator[Piece, None]:
@@ -74,8 +82,9 @@ class Detokenizer:
             self.add(update.token_ids)
         end_logprob = 0.0 if self.finish_reason else update.end_logprob
         self.finish_reason = self.finish_reason or update.finish_reason
-        self.num_forced_tokens = min(update.num_forced_tokens, len(self.token_ids))
-        return Piece(self.release(), self._release_logprobs(), end_logprob)
+        self.num_forced_tokens = min(update.num_forced_tokens, self.num_tokens)
+        has_seam = bool(self._num_skipped) and not self._num_released_logprobs
+        return Piece(self.release(), self._release_logprobs(), end_logprob, has_seam=has_seam)
 
     def add(self, token_ids: list[int]) -> None:
         self.token_ids += token_ids
@@ -127,7 +136,7 @@ class Detokenizer:
 
     def _release_logprobs(self) -> list[TokenLogprob]:
         """They wait while any text is held back, since a stop word may yet drop their tokens."""
-        if self._held:
+        if self._held or not (self.num_tokens or self.finish_reason):
             return []
         new = self._logprobs[self._num_released_logprobs :]
         self._num_released_logprobs += len(new)

@@ -12,16 +12,27 @@ from jackstay.core.prompts import read_quote_source
 from jackstay.errors import CheckFailedError, GuideError, RequestError
 from jackstay.guides import Compiler, Guide
 from jackstay.guides.compiled import CompiledGuide
+from jackstay.guides.compiler import Compilation
 from jackstay.guides.limits import check_time
 from jackstay.guides.scheduler import Level, Scheduler, Share
-from jackstay.guides.translation import QUOTE, REPEATED_KEYS
+from jackstay.guides.translation import QUOTE, REPEATED_KEYS, Opening, Seam
 from jackstay.types import QuoteSpan, Request
 
 
 @dataclass(slots=True)
-class _Compilation:
+class _SharedTask:
     task: asyncio.Task[CompiledGuide]
     num_waiting: int = 0
+
+
+def read_guide(request: Request) -> Guide | None:
+    if not request.guided_decoding_guide_type:
+        return None
+    return Guide.from_wire(
+        request.guided_decoding_guide_type,
+        request.guided_decoding_guide,
+        bool(request.extra_properties),
+    )
 
 
 class Guiding:
@@ -31,29 +42,28 @@ class Guiding:
         self._compiler = compiler
         self._metrics = metrics
         self._scheduler = Scheduler()
-        self._compilations: dict[tuple[Guide, str], _Compilation] = {}
+        self._compiling: dict[Compilation, _SharedTask] = {}
 
-    async def compile_request(self, request: Request, share: Share) -> CompiledGuide | None:
-        if not request.guided_decoding_guide_type:
-            return None
-        guide = Guide.from_wire(
-            request.guided_decoding_guide_type,
-            request.guided_decoding_guide,
-            bool(request.extra_properties),
-        )
-        compiled = await self.compile_for(request, guide, share)
+    async def compile_answer(
+        self, request: Request, guide: Guide, share: Share, seam: Seam
+    ) -> CompiledGuide:
+        """The request's own guide."""
+        compiled = await self.compile_for(request, guide, share, seam)
         # NVIDIA's default of 1 asks nothing of a guide that has no empty text.
         min_tokens = request.sampling.get("min_tokens", 0)
         if min_tokens > 1 or (min_tokens and not await self.find_fault(compiled, "", share)):
             raise RequestError("`min_tokens` cannot go with a guide, which ends the reply itself.")
         return compiled
 
-    async def compile_for(self, request: Request, guide: Guide, share: Share) -> CompiledGuide:
+    async def compile_for(
+        self, request: Request, guide: Guide, share: Share, seam: Seam = "none"
+    ) -> CompiledGuide:
         """With the request's engine and, if the guide has quotes, with their source."""
-        compiled = await self.compile(guide, request.grammar_engine or "auto", share)
+        compiled = await self.compile(guide, request.grammar_engine or "auto", share, seam)
         if not compiled.has_quotes:
             return compiled
-        return await self.compile(guide.quoting(read_quote_source(request)), compiled.engine, share)
+        guide = guide.quoting(read_quote_source(request))
+        return await self.compile(guide, compiled.engine, share, seam)
 
     async def narrow(self, compiled: CompiledGuide, failed: str, share: Share) -> CompiledGuide:
         """For a retry: masks that allow less than the guide, and so rule out the same failure."""
@@ -64,25 +74,28 @@ class Guiding:
             guide = replace(guide, failed_reply=failed)
         if guide is compiled.guide:
             return compiled
-        return await self.compile(guide, compiled.engine, share)
+        return await self.compile(guide, compiled.engine, share, compiled.seam)
 
-    async def compile(self, guide: Guide, engine: str, share: Share) -> CompiledGuide:
+    async def compile(
+        self, guide: Guide, engine: str, share: Share, opening: Opening = "none"
+    ) -> CompiledGuide:
         """Requests with the same new guide share one compilation, until the last of them leaves."""
-        if guide.quote_source is not None:
-            return await self._compile(guide, engine, share)  # It is private to this request.
-        if compiled := self._compiler.cached(guide, engine):
+        wanted = Compilation(guide, self._compiler.choose_engine(guide, engine), opening)
+        if wanted.is_private:
+            return await self._compile(wanted, share)
+        if compiled := self._compiler.cached(wanted):
             return compiled
-        if not (compilation := self._compilations.get((guide, engine))):
-            compilation = _Compilation(asyncio.create_task(self._compile(guide, engine, share)))
-            self._compilations[guide, engine] = compilation
-        compilation.num_waiting += 1
+        if not (shared := self._compiling.get(wanted)):
+            shared = _SharedTask(asyncio.create_task(self._compile(wanted, share)))
+            self._compiling[wanted] = shared
+        shared.num_waiting += 1
         try:
-            return await asyncio.shield(compilation.task)
+            return await asyncio.shield(shared.task)
         finally:
-            compilation.num_waiting -= 1
-            if not compilation.num_waiting:
-                compilation.task.cancel()
-                del self._compilations[guide, engine]
+            shared.num_waiting -= 1
+            if not shared.num_waiting:
+                shared.task.cancel()
+                del self._compiling[wanted]
 
     async def screen(self, guides: Mapping[str, Guide], share: Share) -> None:
         """Refuse a malformed guide by its name, without compiling it. Heavy ones go unread."""
@@ -127,10 +140,10 @@ class Guiding:
         self._scheduler.close()
         self._compiler.close()
 
-    async def _compile(self, guide: Guide, engine: str, share: Share) -> CompiledGuide:
+    async def _compile(self, wanted: Compilation, share: Share) -> CompiledGuide:
         start = time.monotonic()
         try:
-            return await self._scheduler.run(self._compiler.make_compile_task(guide, engine), share)
+            return await self._scheduler.run(self._compiler.make_compile_task(wanted), share)
         finally:
             self._metrics.guide_compile_seconds.append(time.monotonic() - start)
 

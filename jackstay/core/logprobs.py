@@ -18,6 +18,29 @@ def spell_logprobs(entries: Iterable[TokenLogprob], tokenizer: Tokenizer) -> lis
     return spelled
 
 
+def remove_seam(entries: list[Logprob]) -> list[Logprob]:
+    """Drop the space in front, so that the tokens spell the reply and their sum is unchanged."""
+    first, *rest = entries
+    if first["token"] != " " or not rest:
+        return [_strip_space(first), *rest]
+    for entry in (rest[0], *rest[0].get("top", ())):
+        entry["logprob"] += first["logprob"]
+    return rest
+
+
+def _strip_space(entry: Logprob) -> Logprob:
+    stripped = entry.copy()
+    if entry["token"].startswith(" "):
+        stripped["token"], stripped["bytes"] = entry["token"][1:], entry["bytes"][1:]
+    if "top" in entry:
+        # " Yes" and "Yes" are now one text, for which the likelier stands.
+        rivals: dict[str, Logprob] = {}
+        for rival in map(_strip_space, entry["top"]):
+            rivals.setdefault(rival["token"], rival)
+        stripped["top"] = list(rivals.values())
+    return stripped
+
+
 def spell_token(token_id: int, logprob: float, tokenizer: Tokenizer) -> Logprob:
     data = tokenizer.token_bytes[token_id]
     # A special token adds nothing to a text, so it goes by its name.

@@ -1,4 +1,4 @@
-"""A request's whole path: validate, compile, tokenize, generate, detokenize, check.
+"""A request's whole path: validate, tokenize, compile, generate, detokenize, check.
 
 All of it runs on one event loop and under one deadline, whatever the front end and the backend.
 """
@@ -6,12 +6,13 @@ All of it runs on one event loop and under one deadline, whatever the front end 
 import asyncio
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 
 from jackstay.config import Limits
 from jackstay.core.admission import Queue
 from jackstay.core.attempt import Attempt, Emit
 from jackstay.core.beams import answer_with_beams
-from jackstay.core.guiding import Guiding
+from jackstay.core.guiding import Guiding, read_guide
 from jackstay.core.metrics import Metrics
 from jackstay.core.outbox import Outbox, Send
 from jackstay.core.preparation import PreparedRequest, Preparer
@@ -23,7 +24,7 @@ from jackstay.core.thinking import think
 from jackstay.core.tools.turn import ToolTurn
 from jackstay.core.validation import validate
 from jackstay.errors import DeadlineError, ServerError, UnavailableError
-from jackstay.guides import Compiler
+from jackstay.guides import Compiler, Guide
 from jackstay.guides.compiled import CompiledGuide
 from jackstay.models.tokenizer import Tokenizer
 from jackstay.types import FinishReason, Output, Request
@@ -63,10 +64,9 @@ class Pipeline:
                     if request.tokenize_only:
                         text = await asyncio.to_thread(self._preparer.describe_prompt, request)
                         return send([Output(text, finish_reason="stop")], True)
-                    guide = await self._guiding.compile_request(request, ticket.share)
+                    guide = read_guide(request)
                     prepared = await self._preparer.tokenize(request, guide, ticket)
-                    if prepared.toolbox:
-                        await self._guiding.screen(prepared.toolbox.name_guides(), ticket.share)
+                    prepared = await self._compile(prepared, guide)
                     await self._reply(prepared, send, start_time)
         except TimeoutError:
             raise DeadlineError(f"The request passed its deadline of {timeout_s:g} s.") from None
@@ -83,6 +83,16 @@ class Pipeline:
     def close(self) -> None:
         self._guiding.close()
         self.runtime.close()
+
+    async def _compile(self, prepared: PreparedRequest, guide: Guide | None) -> PreparedRequest:
+        """This follows tokenizing, as the masks depend on how the prompt ends."""
+        request, share = prepared.request, prepared.share
+        if prepared.toolbox:
+            await self._guiding.screen(prepared.toolbox.name_guides(), share)
+        if guide is None:
+            return prepared
+        compiled = await self._guiding.compile_answer(request, guide, share, prepared.seam)
+        return replace(prepared, guide=compiled)
 
     async def _reply(self, prepared: PreparedRequest, send: Send, start_time: float) -> None:
         request = prepared.request

@@ -6,23 +6,33 @@ import json
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from jackstay.config import Limits
 from jackstay.core.admission import Ticket
 from jackstay.core.prompts import PromptEncoder, count_chars
 from jackstay.core.runtime import CacheScope, Runtime
 from jackstay.core.sampling import encode_bad_words, read_sampling, read_words
+from jackstay.core.seam import find_seam, list_spaces
 from jackstay.core.thinking_plan import OPENING_TAG, ThinkingPlan, plan_thinking, will_think
 from jackstay.core.tools.toolbox import Toolbox, make_toolbox
 from jackstay.errors import RequestError
+from jackstay.guides import Guide
 from jackstay.guides.compiled import CompiledGuide
 from jackstay.guides.scheduler import Share
+from jackstay.guides.translation import Seam
 from jackstay.models.tokenizer import Tokenizer
 from jackstay.types import Request, SamplingParams
 
 # Up to here, tokenizing on the loop delays other requests by less than one model step.
 _MAX_INLINE_CHARS = 8192
 _NO_END_TOKEN = -1
+
+
+class Spelling(NamedTuple):
+    token_ids: list[int]
+    has_seam: bool
+    """Whether they begin with a space that is no part of the text."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,13 +51,15 @@ class PreparedRequest:
     stop_words: tuple[str, ...]
     bad_words: tuple[str, ...]
     bad_word_ids: tuple[tuple[int, ...], ...]
-    guide: CompiledGuide | None
     thinking: ThinkingPlan | None
     toolbox: Toolbox | None
     token_bytes: list[bytes]
     """What each token adds to the reply's text."""
-    options: list[list[int]]
-    """The tokens of each of `score_options`."""
+    seam: Seam
+    options: list[list[Spelling]]
+    """The ways to write each of `score_options` after the prompt."""
+    guide: CompiledGuide | None = None
+    """The compile step adds it."""
 
 
 class Preparer:
@@ -63,7 +75,7 @@ class Preparer:
         )
 
     async def tokenize(
-        self, request: Request, guide: CompiledGuide | None, ticket: Ticket
+        self, request: Request, guide: Guide | None, ticket: Ticket
     ) -> PreparedRequest:
         words = (request.bad_words, request.embedding_bias_words, request.score_options)
         num_chars = count_chars(request) + sum(len(w) for some in words for w in some or ())
@@ -87,16 +99,14 @@ class Preparer:
             }
         )
 
-    def _prepare(
-        self, request: Request, guide: CompiledGuide | None, ticket: Ticket
-    ) -> PreparedRequest:
+    def _prepare(self, request: Request, guide: Guide | None, ticket: Ticket) -> PreparedRequest:
         stop_words, bad_words = read_words(request.stop_words), read_words(request.bad_words)
         end_token_ids = self._read_end_tokens(request, guide, stop_words)
         sampling = self._read_sampling(request, guide)
         bad_word_ids = encode_bad_words(bad_words, self._tokenizer)
 
         thinks = will_think(request, self._is_reasoning_model)
-        instruction = guide.guide.describe() if guide and request.describe_guide else ""
+        instruction = guide.describe() if guide and request.describe_guide else ""
         encoded = self._prompts.encode(request, instruction, thinks, self._read_num_kept(request))
         prompt, toolbox = encoded.token_ids, None
         if request.may_call_tools and encoded.call_format:
@@ -108,8 +118,11 @@ class Preparer:
             is_open = encoded.opens_thinking
             thinking = plan_thinking(request, self._tokenizer, max_tokens, room, is_open)
             self._check_known(thinking.closing)
-        options = [self._encode_option(request, text, room) for text in request.score_options or ()]
-        self._check_known(prompt, *bad_word_ids, *options)
+        self._check_known(prompt, *bad_word_ids)
+        seam = find_seam(thinking.closing if thinking else prompt, self._tokenizer.token_bytes)
+        options = [
+            self._spell_option(request, text, seam, room) for text in request.score_options or ()
+        ]
         return PreparedRequest(
             request=request,
             request_id=ticket.request_id,
@@ -123,7 +136,7 @@ class Preparer:
             stop_words=stop_words,
             bad_words=bad_words,
             bad_word_ids=bad_word_ids,
-            guide=guide,
+            seam=seam,
             thinking=thinking,
             toolbox=toolbox,
             token_bytes=(
@@ -161,7 +174,7 @@ class Preparer:
         owner = partition if request.cache_salt else secrets.token_bytes(16)
         return CacheScope(partition, owner, ends)
 
-    def _read_sampling(self, request: Request, guide: CompiledGuide | None) -> SamplingParams:
+    def _read_sampling(self, request: Request, guide: Guide | None) -> SamplingParams:
         sampling = read_sampling(request, self._tokenizer)
         if (last := max(sampling.get("logit_bias", ()), default=0)) >= self._runtime.num_logits:
             raise RequestError(f"`logit_bias` names the token {last}, which the model lacks.")
@@ -170,7 +183,7 @@ class Preparer:
         return sampling
 
     def _read_end_tokens(
-        self, request: Request, guide: CompiledGuide | None, stop_words: tuple[str, ...]
+        self, request: Request, guide: Guide | None, stop_words: tuple[str, ...]
     ) -> tuple[int, ...]:
         ends, end_id = self._tokenizer.end_token_ids, request.end_id
         stop_token_ids = request.stop_token_ids or []
@@ -215,12 +228,16 @@ class Preparer:
             raise RequestError(f"`min_tokens` is {min_tokens}, above `max_tokens` ({max_tokens}).")
         return max_tokens
 
-    def _encode_option(self, request: Request, text: str, room: int) -> list[int]:
+    def _spell_option(self, request: Request, text: str, seam: Seam, room: int) -> list[Spelling]:
         """In a chat the turn must end there, or "card" would count "card lost" too."""
         ending = self._tokenizer.end_token_ids[:1] if request.messages is not None else ()
-        tokens = [*self._tokenizer.encode_continuation(text), *ending]
-        if not text or len(tokens) > room:
+        spellings = [
+            Spelling([*self._tokenizer.encode_continuation(space + text), *ending], bool(space))
+            for space in list_spaces(seam, text)
+        ]
+        if not text or any(len(each.token_ids) > room for each in spellings):
             raise RequestError(
                 f"Each of `score_options` must have from 1 to {room} tokens beside this prompt."
             )
-        return tokens
+        self._check_known(*(each.token_ids for each in spellings))
+        return spellings

@@ -6,6 +6,7 @@ from dataclasses import replace
 from jackstay.core.detokenizer import Piece
 from jackstay.core.logprobs import spell_logprobs, spell_token
 from jackstay.core.runtime import TokenLogprob
+from jackstay.core.seam import trim_prompt
 from jackstay.core.sequence import Sequence
 from jackstay.types import Logprob
 
@@ -20,10 +21,23 @@ async def score_prompt(sequence: Sequence) -> list[Logprob]:
 async def score_option(sequence: Sequence) -> None:
     """Answer with the option that has this sequence's index. The prefix cache holds the prompt."""
     prepared, index = sequence.prepared, sequence.output.sequence_index
-    scored = await _score(sequence, prepared.prompt + prepared.options[index], len(prepared.prompt))
-    sequence.emit(Piece((prepared.request.score_options or [])[index], scored))
-    sequence.output.cum_log_probs = sum(token.logprob for token in scored)
+    prompt, texts = (
+        trim_prompt(prepared.prompt, prepared.seam),
+        prepared.request.score_options or [],
+    )
+    pieces = [
+        Piece(
+            texts[index], await _score(sequence, prompt + token_ids, len(prompt)), has_seam=has_seam
+        )
+        for token_ids, has_seam in prepared.options[index]
+    ]
+    sequence.emit(best := max(pieces, key=_sum_logprobs))
+    sequence.output.cum_log_probs = _sum_logprobs(best)
     sequence.finish("stop")
+
+
+def _sum_logprobs(piece: Piece) -> float:
+    return sum(token.logprob for token in piece.logprobs)
 
 
 async def _score(sequence: Sequence, tokens: list[int], start: int) -> list[TokenLogprob]:

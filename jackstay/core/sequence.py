@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from jackstay.config import Limits
 from jackstay.core.detokenizer import Detokenizer, Piece
 from jackstay.core.guiding import Guiding
-from jackstay.core.logprobs import spell_logprobs
+from jackstay.core.logprobs import remove_seam, spell_logprobs
 from jackstay.core.metrics import Metrics
 from jackstay.core.preparation import PreparedRequest
 from jackstay.core.runtime import Job, Runtime, Update
@@ -104,7 +104,7 @@ class Sequence:
 
     def keep(self, written: Detokenizer) -> None:
         """Go on from a job's text, and charge its tokens to the budget."""
-        self._num_kept += len(written.token_ids)
+        self._num_kept += written.num_tokens
         self._num_forced_tokens += written.num_forced_tokens
         self.output.num_output_tokens = self._num_kept
         self.append(written.token_ids_of_text())
@@ -119,13 +119,19 @@ class Sequence:
         """Go on from tokens that the model did not write. They cost none of the budget."""
         self.tokens = self.tokens + token_ids
 
+    def count_attempt(self) -> None:
+        """Call it for each retry, and each time that a loop is cut back."""
+        self.services.metrics.retries += 1
+        self.output.num_attempts += 1
+
     def emit(self, piece: Piece) -> None:
         """Add to the text of the reply."""
         output = self.output
         output.text_output += piece.text
         output.quotes += piece.quotes
         if self.prepared.request.return_log_probs:
-            output.logprobs += spell_logprobs(piece.logprobs, self.services.tokenizer)
+            spelled = spell_logprobs(piece.logprobs, self.services.tokenizer)
+            output.logprobs += remove_seam(spelled) if spelled and piece.has_seam else spelled
             output.cum_log_probs += sum(t.logprob for t in piece.logprobs) + piece.end_logprob
         if output.has_news:
             self.notify()

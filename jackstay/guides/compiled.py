@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Protocol
 
 from jackstay.guides.guide import Guide
-from jackstay.guides.translation import GrammarEngine, Keyword
+from jackstay.guides.translation import GrammarEngine, Keyword, Seam
 
 if TYPE_CHECKING:
     import numpy as np
@@ -65,6 +65,10 @@ class CompiledGuide(Protocol):
     @property
     def has_quotes(self) -> bool:
         """Whether the guide wants a `quote_source`."""
+
+    @property
+    def seam(self) -> Seam:
+        """Unless "none", a space that the masks begin with is no part of the reply."""
 
     def new_matcher(self) -> Matcher: ...
 

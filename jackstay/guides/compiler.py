@@ -26,7 +26,7 @@ from jackstay.guides.limits import (
     time_limit,
 )
 from jackstay.guides.scheduler import Level, Task, run_unscheduled
-from jackstay.guides.translation import GrammarEngine, Keyword, Translation
+from jackstay.guides.translation import Detour, GrammarEngine, Keyword, Opening, Seam, Translation
 from jackstay.guides.worker import Worker
 from jackstay.types import QuoteSpan
 
@@ -53,6 +53,7 @@ class _Compiled:
     grammar: str
     unmasked: tuple[Keyword, ...]
     has_quotes: bool
+    seam: Seam
     new_matcher: Callable[[], Matcher]
     vocabulary: Vocabulary
     check_setup_s: float
@@ -86,6 +87,19 @@ class _Adapter(Protocol):
     def compile(
         self, grammar: str, is_split: bool, has_quotes: bool = False
     ) -> Callable[[], Matcher]: ...
+
+
+class Compilation(NamedTuple):
+    """What decides a compiled guide."""
+
+    guide: Guide
+    engine: GrammarEngine
+    opening: Opening
+
+    @property
+    def is_private(self) -> bool:
+        """Whether it holds a request's text, which a quick answer would reveal to other clients."""
+        return self.guide.quote_source is not None or isinstance(self.opening, Detour)
 
 
 class _Trial(NamedTuple):
@@ -123,7 +137,7 @@ class Compiler:
         }
         self._adapters: dict[GrammarEngine, _Adapter] = {}
         self._adapter_locks = {engine: threading.Lock() for engine in self.engines}
-        self._cache = LRUCache[tuple[Guide, GrammarEngine], tuple[_Compiled | str, int]](
+        self._cache = LRUCache[Compilation, tuple[_Compiled | str, int]](
             _MAX_CACHED_BYTES, getsizeof=lambda entry: entry[1]
         )
         self._cache_lock = threading.Lock()
@@ -151,40 +165,41 @@ class Compiler:
         for worker in self._workers.values():
             worker.close()
 
-    def compile(self, guide: Guide, engine: str = "auto") -> CompiledGuide:
+    def compile(
+        self, guide: Guide, engine: str = "auto", opening: Opening = "none"
+    ) -> CompiledGuide:
         """Blocks. A refusal is cached too."""
-        return self.cached(guide, engine) or run_unscheduled(self.make_compile_task(guide, engine))
+        wanted = Compilation(guide, self.choose_engine(guide, engine), opening)
+        return self.cached(wanted) or run_unscheduled(self.make_compile_task(wanted))
 
-    def cached(self, guide: Guide, engine: str = "auto") -> CompiledGuide | None:
+    def cached(self, wanted: Compilation) -> CompiledGuide | None:
         """What `compile` would return or raise at once, if anything."""
-        key = guide, self._choose_engine(guide, engine)
         with self._cache_lock:
-            outcome, _ = self._cache.get(key, (None, 0))
+            outcome, _ = self._cache.get(wanted, (None, 0))
         if isinstance(outcome, str):
             raise GuideError(outcome)
         return outcome
 
-    def make_compile_task(self, guide: Guide, engine: str = "auto") -> Task[CompiledGuide]:
-        chosen = self._choose_engine(guide, engine)
+    def make_compile_task(self, wanted: Compilation) -> Task[CompiledGuide]:
         translation: Translation | None = None
 
         def task(level: Level) -> CompiledGuide:
             nonlocal translation
             try:
                 if level.uses_worker:
-                    job = partial(_Sandbox.try_out, source=translation or guide)
-                    trial = self._workers[chosen].run(job, level.slice_s)
+                    job = partial(_Sandbox.try_out, source=translation or wanted)
+                    trial = self._workers[wanted.engine].run(job, level.slice_s)
                 else:
-                    translation = translation or _translate(guide, chosen, self._as_text)
-                    if self._needs_trial(guide, chosen, translation):
+                    translation = translation or _translate(wanted, self._as_text)
+                    if self._needs_trial(wanted, translation):
                         raise SliceOverError
                     reserve_time(len(translation.grammar) * _ENGINE_S_PER_CHAR)
                     trial = _Trial(translation, 0)
-                compiled = self._load(guide, chosen, trial)
+                compiled = self._load(wanted, trial)
             except GuideError as error:
-                self._remember(guide, chosen, str(error))
+                self._remember(wanted, str(error))
                 raise
-            self._remember(guide, chosen, compiled)
+            self._remember(wanted, compiled)
             return compiled
 
         return task
@@ -219,7 +234,7 @@ class Compiler:
         job = partial(_Sandbox.is_finished, grammar=compiled.grammar, token_ids=token_ids)
         return self._workers[compiled.engine].run(job, level.slice_s)
 
-    def _choose_engine(self, guide: Guide, asked: str) -> GrammarEngine:
+    def choose_engine(self, guide: Guide, asked: str) -> GrammarEngine:
         engines = [each for each in self.engines if asked in ("auto", each)]
         if not engines:
             is_known = asked in get_args(GrammarEngine)
@@ -233,17 +248,18 @@ class Compiler:
             raise GuideError(f"the grammar engine {chosen} is not installed: pip install {chosen}")
         return chosen
 
-    def _needs_trial(self, guide: Guide, engine: GrammarEngine, translation: Translation) -> bool:
+    def _needs_trial(self, wanted: Compilation, translation: Translation) -> bool:
         """Whether the engine could hang or crash on a grammar, with no limit of ours in the way."""
         return (
-            engine == "xgrammar"
-            or guide.kind == "lark"
+            wanted.engine == "xgrammar"
+            or wanted.guide.kind == "lark"
             or translation.is_split
             or (self._as_text and not _is_small(translation.grammar))
         )
 
-    def _load(self, guide: Guide, engine: GrammarEngine, trial: _Trial) -> _Compiled:
-        grammar, unmasked, _, has_quotes = trial.translation
+    def _load(self, wanted: Compilation, trial: _Trial) -> _Compiled:
+        guide, engine, _ = wanted
+        grammar, unmasked, _, has_quotes, seam = trial.translation
         load = cache(partial(self._load_grammar, engine, trial.translation))
         # A runtime that takes the text makes its own matchers: spare it xgrammar's import.
         if engine == "llguidance" or not self._as_text:
@@ -251,23 +267,31 @@ class Compiler:
         # llguidance is also Lark's final check, for which it compiles the grammar again.
         setup_s = trial.seconds if guide.kind == "lark" else 0
         return _Compiled(
-            guide, engine, grammar, unmasked, has_quotes, lambda: load()(), self.vocabulary, setup_s
+            guide,
+            engine,
+            grammar,
+            unmasked,
+            has_quotes,
+            seam,
+            lambda: load()(),
+            self.vocabulary,
+            setup_s,
         )
 
-    def _remember(self, guide: Guide, engine: GrammarEngine, outcome: _Compiled | str) -> None:
-        if guide.quote_source is not None:
-            return  # A quick answer would tell another client that this text had been sent.
-        size = len(guide.source)
+    def _remember(self, wanted: Compilation, outcome: _Compiled | str) -> None:
+        if wanted.is_private:
+            return
+        size = len(wanted.guide.source)
         if isinstance(outcome, _Compiled):
             size = (size + len(outcome.grammar)) * _BYTES_PER_CHAR
         size = min(max(size, _MAX_CACHED_BYTES // _MAX_CACHED_GUIDES), _MAX_CACHED_BYTES)
         with self._cache_lock:
-            self._cache[guide, engine] = outcome, size
+            self._cache[wanted] = outcome, size
 
     def _load_grammar(
         self, engine: GrammarEngine, translation: Translation
     ) -> Callable[[], Matcher]:
-        grammar, _, is_split, has_quotes = translation
+        grammar, _, is_split, has_quotes, _ = translation
         compile_ = partial(self._load_adapter(engine).compile, grammar, is_split, has_quotes)
         if is_split or not _is_small(grammar):
             return call_native(compile_, STACK_BYTES, niceness=15)
@@ -284,16 +308,16 @@ class _Sandbox:
     """The compiler's side of a worker process."""
 
     def __init__(self, engine: GrammarEngine, vocabulary: Vocabulary, as_text: bool) -> None:
-        self._engine, self._as_text = engine, as_text
+        self._as_text = as_text
         self._adapter = _make_adapter(engine, vocabulary, as_text)
         # Less stack than the real compilation will have, so that what survives this is safe.
         self._stack_bytes = _RUNTIME_STACK_BYTES if as_text else STACK_BYTES // 2
         _ = Guide.json().parsed  # Import once, and not in every job.
 
-    def try_out(self, source: Guide | Translation) -> _Trial:
+    def try_out(self, source: Compilation | Translation) -> _Trial:
         start = time.process_time()
         translation = (
-            _translate(source, self._engine, self._as_text) if isinstance(source, Guide) else source
+            _translate(source, self._as_text) if isinstance(source, Compilation) else source
         )
         self._compile(translation)
         return _Trial(translation, time.process_time() - start)
@@ -312,14 +336,14 @@ class _Sandbox:
         return matcher.is_finished()
 
     def _compile(self, translation: Translation) -> Callable[[], Matcher]:
-        grammar, _, is_split, has_quotes = translation
+        grammar, _, is_split, has_quotes, _ = translation
         compile_ = partial(self._adapter.compile, grammar, is_split, has_quotes)
         return call_native(compile_, self._stack_bytes, niceness=0)
 
 
-def _translate(guide: Guide, engine: GrammarEngine, as_text: bool) -> Translation:
+def _translate(wanted: Compilation, as_text: bool) -> Translation:
     with time_limit(MAX_COMPILE_S):
-        return guide.parsed.translate(engine, as_text)
+        return wanted.guide.parsed.translate(wanted.engine, as_text, wanted.opening)
 
 
 @cache

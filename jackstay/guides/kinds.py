@@ -1,6 +1,7 @@
 """For each kind of guide: how it is parsed, checked, and written for a grammar engine."""
 
 import json
+import math
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
@@ -9,10 +10,12 @@ from jackstay.guides.grammar.automaton import Automaton, build_rules
 from jackstay.guides.grammar.earley import find_mismatch
 from jackstay.guides.grammar.ebnf_reader import read_ebnf
 from jackstay.guides.grammar.expr import NOTHING, Expr, intersection, one_of, token
-from jackstay.guides.grammar.lark_reader import screen_lark
+from jackstay.guides.grammar.lark_reader import rename_start, screen_lark
 from jackstay.guides.grammar.regex_reader import read_regex
 from jackstay.guides.grammar.rules import inline, prune
 from jackstay.guides.grammar.writers import write_ebnf, write_lark
+from jackstay.guides.limits import reserve_time
+from jackstay.guides.openings import add_seam, take_detour
 from jackstay.guides.patterns import Pattern
 from jackstay.guides.schema.builder import SchemaBuilder
 from jackstay.guides.schema.document import CONSTRAINTS, load_json
@@ -21,8 +24,18 @@ from jackstay.guides.schema.options import SchemaOptions
 from jackstay.guides.schema.quotes import QuoteSource
 from jackstay.guides.schema.scalars import ScalarBuilder
 from jackstay.guides.schema.validator import SchemaValidator, read_strings
-from jackstay.guides.translation import QUOTE, GrammarEngine, Keyword, Translation
+from jackstay.guides.translation import (
+    QUOTE,
+    Detour,
+    GrammarEngine,
+    Keyword,
+    Opening,
+    Seam,
+    Translation,
+)
 from jackstay.types import QuoteSpan
+
+_INNER_START = "start_after_the_seam"
 
 
 class Keywords(NamedTuple):
@@ -37,7 +50,9 @@ class ParsedGuide(ABC):
     def check(self, reply: str) -> None: ...
 
     @abstractmethod
-    def translate(self, engine: GrammarEngine, as_text: bool = False) -> Translation:
+    def translate(
+        self, engine: GrammarEngine, as_text: bool = False, opening: Opening = "none"
+    ) -> Translation:
         """With `as_text`, a runtime will compile the grammar under the engine's default limits."""
 
     def find_quotes(self, reply: str) -> list[QuoteSpan]:
@@ -64,8 +79,20 @@ def parse_guide(kind: str, source: str, options: SchemaOptions) -> ParsedGuide:
     raise GuideError(f"unknown guide type {kind[:50]!r}")
 
 
-def _write(root: Expr, engine: GrammarEngine) -> str:
-    return write_lark(root) if engine == "llguidance" else write_ebnf(root)
+def _write(
+    root: Expr,
+    engine: GrammarEngine,
+    opening: Opening,
+    is_json: bool = False,
+    is_split: bool = False,
+) -> Translation:
+    seam: Seam = "none"
+    if isinstance(opening, Detour):
+        root = take_detour(root, opening, is_json)
+    else:
+        root, seam = add_seam(root, opening)
+    grammar = write_lark(root, is_split) if engine == "llguidance" else write_ebnf(root)
+    return Translation(grammar, is_split=is_split, seam=seam)
 
 
 class _Schema(ParsedGuide):
@@ -78,13 +105,15 @@ class _Schema(ParsedGuide):
     def check(self, reply: str) -> None:
         self._validator.check(reply)
 
-    def translate(self, engine: GrammarEngine, as_text: bool = False) -> Translation:
+    def translate(
+        self, engine: GrammarEngine, as_text: bool = False, opening: Opening = "none"
+    ) -> Translation:
         passages = self._choose_passages(engine, as_text)
         scalars = ScalarBuilder(engine == "llguidance", self._source, passages)
         builder = SchemaBuilder(self._validator.take_document(), self._options, scalars)
-        grammar = _write(builder.build(), engine)
+        written = _write(builder.build(), engine, opening, is_json=True)
         unmasked = tuple(dict.fromkeys(builder.unmasked))
-        return Translation(grammar, unmasked, has_quotes=self.has_quotes)
+        return written._replace(unmasked=unmasked, has_quotes=self.has_quotes)
 
     def find_quotes(self, reply: str) -> list[QuoteSpan]:
         return self._validator.find_quotes(reply)
@@ -130,11 +159,13 @@ class _Regex(ParsedGuide):
             hint = f", whose {features} the masks cannot enforce" if features else ""
             raise CheckFailedError(f"the text does not match the `regex`{hint}")
 
-    def translate(self, engine: GrammarEngine, as_text: bool = False) -> Translation:
+    def translate(
+        self, engine: GrammarEngine, as_text: bool = False, opening: Opening = "none"
+    ) -> Translation:
         root = self._regex.lookaheads and self._apply_lookaheads(engine)
         features = self._regex.unmasked[len(self._regex.lookaheads) if root else 0 :]
         unmasked = tuple(Keyword(feature, "regex") for feature in dict.fromkeys(features))
-        return Translation(_write(root or token(self._regex.whole), engine), unmasked)
+        return _write(root or token(self._regex.whole), engine, opening)._replace(unmasked=unmasked)
 
     def _apply_lookaheads(self, engine: GrammarEngine) -> Expr | None:
         if engine == "llguidance":
@@ -158,8 +189,10 @@ class _Choice(ParsedGuide):
         if reply not in self._options:
             raise CheckFailedError("the text is not an option of the `choice`")
 
-    def translate(self, engine: GrammarEngine, as_text: bool = False) -> Translation:
-        return Translation(_write(token(one_of(self._options)), engine))
+    def translate(
+        self, engine: GrammarEngine, as_text: bool = False, opening: Opening = "none"
+    ) -> Translation:
+        return _write(token(one_of(self._options)), engine, opening)
 
 
 class _Ebnf(ParsedGuide):
@@ -171,12 +204,14 @@ class _Ebnf(ParsedGuide):
         if (position := find_mismatch(self._root, reply)) is not None:
             raise CheckFailedError(f"the text leaves the `grammar` at position {position}")
 
-    def translate(self, engine: GrammarEngine, as_text: bool = False) -> Translation:
+    def translate(
+        self, engine: GrammarEngine, as_text: bool = False, opening: Opening = "none"
+    ) -> Translation:
         if engine == "xgrammar":
-            return Translation(write_ebnf(self._root))
+            return _write(self._root, engine, opening)
         if self._inlined.is_regular:
-            return Translation(write_lark(token(self._inlined)))
-        return Translation(write_lark(self._root, split_texts=True), is_split=True)
+            return _write(token(self._inlined), engine, opening)
+        return _write(self._root, engine, opening, is_split=True)
 
 
 class _Lark(ParsedGuide):
@@ -189,12 +224,26 @@ class _Lark(ParsedGuide):
         self._source = source
 
     def check(self, reply: str) -> None:
+        if (position := self._find_mismatch(reply)) is not None:
+            raise CheckFailedError(f"the text leaves the `grammar` at byte {position}")
+
+    def translate(
+        self, engine: GrammarEngine, as_text: bool = False, opening: Opening = "none"
+    ) -> Translation:
+        if isinstance(opening, Detour):
+            raise GuideError("a Lark grammar cannot be taken up halfway")
+        if opening == "none" or not (renamed := rename_start(self._source, _INNER_START)):
+            return Translation(self._source)
+        if opening == "required":
+            return Translation(f'{renamed}\nstart: " " {_INNER_START}\n', seam=opening)
+        reserve_time(math.inf)
+        if self._find_mismatch(" ") != 0:
+            return Translation(self._source)
+        return Translation(f'{renamed}\nstart: " "? {_INNER_START}\n', seam=opening)
+
+    def _find_mismatch(self, reply: str) -> int | None:
         try:
             from jackstay.guides.engines.llguidance import find_lark_mismatch
         except ImportError:
             raise SetupError("checking a Lark grammar needs: pip install llguidance") from None
-        if (position := find_lark_mismatch(self._source, reply)) is not None:
-            raise CheckFailedError(f"the text leaves the `grammar` at byte {position}")
-
-    def translate(self, engine: GrammarEngine, as_text: bool = False) -> Translation:
-        return Translation(self._source)
+        return find_lark_mismatch(self._source, reply)

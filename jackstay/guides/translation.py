@@ -17,6 +17,23 @@ class Keyword(NamedTuple):
     place: str
 
 
+Seam = Literal["none", "optional", "required"]
+"""Whether the masks take a space in front of the reply, which is no part of it."""
+
+
+class Detour(NamedTuple):
+    """Asks for masks that take up a reply after `written`, and leave the loop that followed."""
+
+    written: str
+    repeated: str
+    """What the model wrote next, as it looped."""
+    predicted: str
+    """How the loop would go on, as far as `max_tokens` lets it."""
+
+
+Opening = Seam | Detour
+
+
 class Translation(NamedTuple):
     grammar: str
     unmasked: tuple[Keyword, ...] = ()
@@ -24,3 +41,5 @@ class Translation(NamedTuple):
     is_split: bool = False
     """Whether each character is a lexeme, which gives llguidance's parser far more to do."""
     has_quotes: bool = False
+    seam: Seam = "none"
+    """The one that the grammar has got, which may be none although one was asked for."""

@@ -15,40 +15,12 @@ def test_plain_text_is_sent_raw_and_grows(triton, fake_client):
         s += f", doubled {2 * s['next']}, " + select("size", ["big", "small"])
         return "done"
 
-    triton.answer = lambda prompt: " big" if "doubled" in prompt else "8"
+    triton.answer = lambda prompt: "big" if "doubled" in prompt else "8"
     state = count.using(fake_client, max_tokens=9, seed=1).run(start=7)
     assert (state["next"], state["size"], state.ret_value) == (8, "big", "done")
     assert state.text() == "After 7: 8, doubled 16, big"
-    assert triton.prompts == ["After 7: ", "After 7: 8, doubled 16,"]
+    assert triton.prompts == ["After 7: ", "After 7: 8, doubled 16, "]
     assert [(each["max_tokens"], each["seed"]) for each in triton.requests] == [(4, 1), (9, 1)]
-
-
-@pytest.mark.parametrize(
-    ("text", "regex", "prompt", "sent_regex"),
-    [
-        ("Say: ", "a|[^b]", "Say:", " (?:a|[^b])"),
-        ("Say:", "a", "Say:", "a"),
-        ("Say:\n  ", "a", "Say:\n  ", "a"),
-        ("Say: ", "^a", "Say: ", "^a"),
-        ("Say: ", "(?i)a", "Say: ", "(?i)a"),
-    ],
-)
-@pytest.mark.parametrize("is_chat", [False, True])
-def test_a_prompts_last_space_moves_into_the_guide(
-    triton, fake_client, is_chat, text, regex, prompt, sent_regex
-):
-    @function
-    def say(s):
-        if is_chat:
-            s += user("Speak.")
-        s += text + gen("word", regex=regex)
-
-    triton.answer = lambda _: "a" if prompt == text else " a"
-    state = say.using(fake_client).run()
-    (sent,) = triton.requests
-    assert sent["reply_prefix" if is_chat else "text_input"] == prompt
-    assert sent["guided_decoding_guide"] == sent_regex
-    assert (state["word"], state.text().endswith(f"{text}a")) == ("a", True)
 
 
 def test_a_chat_goes_on_inside_the_assistants_turn(triton, fake_client):

@@ -13,16 +13,15 @@ LARK = Guide.lark('start: "n=" %json {"type": "integer", "maximum": 5}')
 
 def test_a_guide_is_compiled_once(compiler):
     guide = Guide.regex("once[0-9]")
-    assert compiler.cached(guide) is None
-    assert compiler.compile(guide) is compiler.cached(Guide.regex("once[0-9]"))
+    assert compiler.compile(guide) is compiler.compile(Guide.regex("once[0-9]"))
 
 
 def test_the_cache_drops_what_was_used_longest_ago(padded_tokenizer, monkeypatch):
     monkeypatch.setattr("jackstay.guides.compiler._MAX_CACHED_GUIDES", 3)
     with Compiler(padded_tokenizer) as compiler:
-        for letter in "abcad":
-            compiler.compile(Guide.regex(letter))
-        assert [letter for letter in "abcd" if compiler.cached(Guide.regex(letter))] == [*"acd"]
+        first = {letter: compiler.compile(Guide.regex(letter)) for letter in "abcad"}
+        kept = [each for each in "acdb" if compiler.compile(Guide.regex(each)) is first[each]]
+        assert kept == [*"acd"]
 
 
 def test_a_missing_engine_is_named(padded_tokenizer, monkeypatch):

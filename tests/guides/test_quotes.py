@@ -106,8 +106,9 @@ def test_a_source_is_never_cached(compiler):
     assert compiler.compile(plain).has_quotes
     assert not compiler.compile(Guide.json_schema({"const": "quote"})).has_quotes
     compiler.compile(plain.quoting("a secret"))
-    assert compiler.cached(plain)
-    assert not compiler.cached(plain.quoting("a secret"))
+    assert compiler.compile(plain) is compiler.compile(plain)
+    secret = plain.quoting("a secret")
+    assert compiler.compile(secret) is not compiler.compile(secret)
 
 
 def test_a_source_too_long_for_the_masks_is_narrowed_for_a_retry(padded_tokenizer, engine):

@@ -24,7 +24,9 @@ def held(monkeypatch):
     gate, make_task = threading.Event(), Compiler.make_compile_task
     gate.started, gate.stopped = [], []
 
-    def make_slow_task(compiler, guide, engine):
+    def make_slow_task(compiler, wanted):
+        guide = wanted.guide
+
         def task(level):
             if level != LEVELS[-1]:
                 raise SliceOverError
@@ -36,7 +38,7 @@ def held(monkeypatch):
                 gate.stopped.append(guide.source)
             return compiler.compile(Guide.regex(r"\d"))
 
-        return task if guide.kind == "ebnf_grammar" else make_task(compiler, guide, engine)
+        return task if guide.kind == "ebnf_grammar" else make_task(compiler, wanted)
 
     monkeypatch.setattr(Compiler, "make_compile_task", make_slow_task)
     yield gate

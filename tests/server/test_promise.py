@@ -30,7 +30,7 @@ def test_a_cut_text_may_be_asked_for_and_is_then_marked(scripted, stream, guide,
 
 
 def test_a_grammar_that_finishes_with_the_last_allowed_token_is_not_cut(scripted, stream):
-    server = scripted("7777")
+    server = scripted("77777")
     server.runtime.takes_grammar_text = True
     reply = server.ask(stream=stream, max_tokens=4, **guided("regex", r"\d{1,4}"))
     assert (reply.text, reply.last.finish_reason) == ("7777", "stop")
@@ -65,7 +65,7 @@ def test_where_masks_let_a_listed_key_repeat_the_retry_keeps_the_listed_order(sc
 
 
 def test_exact_masks_stream_as_tokens_come(scripted):
-    assert len(scripted("7777", pause_s=0.011).ask(stream=True, **YEAR).responses) > 2
+    assert len(scripted("1987", pause_s=0.011).ask(stream=True, **YEAR).responses) > 2
 
 
 def test_retries_are_bounded_repeatable_and_name_the_keyword(scripted, stream):

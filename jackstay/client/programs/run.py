@@ -1,32 +1,23 @@
 """Carrying out a program's steps on the background loop."""
 
 import asyncio
-import json
-import re
 from collections.abc import Awaitable, Callable
 from concurrent.futures import CancelledError, Future
 from contextlib import suppress
-from dataclasses import replace
-from functools import lru_cache
 from typing import Any
 
 from jackstay.client import background
 from jackstay.client.async_client import AsyncClient
-from jackstay.client.outputs import read_output
 from jackstay.client.programs.expressions import BeginTurn, EndTurn, Gen, Step
 from jackstay.client.programs.transcript import Transcript
 from jackstay.client.replies import Reply
 from jackstay.client.requests import Options
 from jackstay.client.seeds import derive_seed
 from jackstay.errors import RequestError
-from jackstay.guides import Guide
 
 Change = Callable[[Transcript], Awaitable[Transcript]]
 BranchPath = tuple[int, ...]
 """Which run of a batch and which branch of each fork this is. Its seed is derived from that."""
-
-# Anchors, lookarounds and flags: a regex with one may mean something else after a space.
-_MINDS_ITS_START = re.compile(r"(?<!\[)\^|\\\[\^|\\[AbB]|\(\?(?!:)")
 
 
 class Run:
@@ -74,16 +65,9 @@ class Run:
         return transcript
 
     async def _gen(self, step: Gen, path: BranchPath, transcript: Transcript) -> Reply[Any]:
-        """A word's token begins with its space, so a prompt's last space moves into the guide."""
-        wanted = read_output(step.output)
-        trimmed = transcript.without_last_space()
-        spaced = trimmed and wanted.guide and _with_leading_space(wanted.guide)
-        prompt, placement = (trimmed if trimmed and spaced else transcript).next_request()
+        prompt, placement = transcript.next_request()
         options = derive_seed(self._defaults | step.options | placement, *path)
-        reply = await self._client.reply(prompt, spaced or step.output, **options)
-        if not spaced:
-            return reply
-        return replace(reply, text=reply.text[1:], value=wanted.parse(reply.text[1:]))
+        return await self._client.reply(prompt, step.output, **options)
 
     async def warm_cache(self, transcript: Transcript) -> Transcript:
         """Compute the prefix once. Branches that arrived together might each compute it."""
@@ -95,12 +79,3 @@ class Run:
             with suppress(RequestError):
                 await self._client.reply(prompt, **placement | Options(max_tokens=1))
         return transcript
-
-
-@lru_cache(maxsize=256)
-def _with_leading_space(guide: Guide) -> Guide | None:
-    if guide.kind == "choice":
-        return Guide.choice(f" {option}" for option in json.loads(guide.source))
-    if guide.kind == "regex" and not _MINDS_ITS_START.search(guide.source):
-        return Guide.regex(f" (?:{guide.source})")
-    return None

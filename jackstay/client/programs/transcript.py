@@ -55,15 +55,6 @@ class Transcript:
                     gathered.setdefault(name, []).append(reply)
         return replace(self, replies={**self.replies, **gathered})
 
-    def without_last_space(self) -> Self | None:
-        """None unless the text that is being written ends in a word and one space."""
-        text = self.with_text("").turns[-1].content if self.turns else self.plain_text
-        if not text.endswith(" ") or not text[-2:].strip():
-            return None
-        if not self.turns:
-            return replace(self, plain_text=text[:-1])
-        return replace(self, turns=(*self.turns[:-1], self.turns[-1]._replace(content=text[:-1])))
-
     def next_request(self) -> tuple[Prompt, Options]:
         """The prompt and options that make a model go on from here."""
         if not self.turns:

@@ -69,9 +69,11 @@ def holds(head: Chars, code_point: int) -> bool:
 class Automaton:
     """Accepts what matches all of `includes` and none of `excludes`, which are all regular."""
 
-    def __init__(self, includes: Sequence[Expr], excludes: Sequence[Expr] = ()) -> None:
+    def __init__(
+        self, includes: Sequence[Expr], excludes: Sequence[Expr] = (), steps: Steps | None = None
+    ) -> None:
         self.start: State = (*(frozenset([expr]) for expr in includes), frozenset(excludes))
-        self._steps = Steps()
+        self._steps = Steps() if steps is None else steps
 
     def accepts(self, state: State) -> bool:
         *included, excluded = (any(expr.is_nullable for expr in part) for part in state)

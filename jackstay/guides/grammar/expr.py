@@ -106,6 +106,10 @@ class Intersection(Expr):
     includes: tuple[Expr, ...]
     excludes: tuple[Expr, ...] = ()
 
+    def __post_init__(self) -> None:
+        is_excluded = any(each.is_nullable for each in self.excludes)
+        self.is_nullable = all(each.is_nullable for each in self.includes) and not is_excluded
+
 
 @dataclass(eq=False)
 class Interleaving(Expr):

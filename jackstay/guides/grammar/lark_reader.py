@@ -18,7 +18,7 @@ from jackstay.guides.grammar.expr import (
 from jackstay.guides.grammar.regex_reader import read_regex
 from jackstay.guides.grammar.rules import inline, prune
 from jackstay.guides.grammar.scanner import Scanner
-from jackstay.guides.limits import OutOfTimeError
+from jackstay.guides.limits import OutOfTimeError, tick
 
 _SPACE = re.compile(r"(?:\s|(?:#|//)[^\n]*+)*+")
 _NAME = r"[A-Za-z_][\w-]*+(?:::(?:_|\w++(?:\([^)]*+\))?))?"
@@ -33,11 +33,23 @@ _STATEMENT = re.compile(r"%(?:import|ignore|declare|override|if)\b[^\n]*+|->\s*+
 _QUANTIFIER = re.compile(r"[?*+]|\{\s*+(\d{0,18})[\d\s,]*+\}|~\s*+(\d{1,18})(?:\.\.\d++)?")
 _UNSUPPORTED_OPTION = re.compile(r"\b(max_tokens|temperature|stop)\s*=")
 _TERMINAL = text("t")
+_START_OR_OTHER = re.compile(rf"(?:#|//)[^\n]*+|{_LITERAL.pattern}|[\w-]++", re.S)
+_SKIPS_OR_NESTS = re.compile(r"%(?:ignore|lark|llguidance)\b")
 
 
 def screen_lark(source: str) -> None:
     """Syntax is left to llguidance: what is not understood here counts as some text."""
     _Reader(source).screen()
+
+
+def rename_start(source: str, name: str) -> str | None:
+    """So that a new `start` can come before it. None where that could change the language."""
+
+    def rename(match: re.Match[str]) -> str:
+        tick()
+        return name if match[0] == "start" else match[0]
+
+    return None if _SKIPS_OR_NESTS.search(source) else _START_OR_OTHER.sub(rename, source)
 
 
 class _Reader(Scanner):

@@ -1,7 +1,9 @@
-"""How well-formed requests fare while huge, deep and exploding guides arrive.
+"""How well-formed requests fare beside hostile and huge ones, on a server of our own.
 
-Calm and hostile periods take turns on a server of our own. Every hostile guide is new, and so is
-every second well-formed one. Exits with 1 if a well-formed request fails or their rate halves.
+First, tiny requests are timed beside each of `hostile_requests`. Then calm periods take turns with
+periods in which huge, deep and exploding guides arrive. Every hostile guide is new, and so is every
+second well-formed one. Exits with 1 if a well-formed request fails, a tiny one takes over 2 s, or
+the rate halves.
 
     python -m benchmarks.hostile_guides
 """
@@ -13,17 +15,20 @@ import sys
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import cyclopts
 
-from benchmarks.server_load import read_text, serve_model
+from benchmarks.hostile_requests import ABANDONED, COSTLY_CHECKS, COSTLY_STEPS, TINY
+from benchmarks.server_load import LocalServer, read_text, serve_model
 from jackstay.backends.prepare import ModelSettings
 from jackstay.client.transports import Transport, open_transport
-from jackstay.errors import JackstayError
+from jackstay.errors import JackstayError, UnavailableError
 from jackstay.types import Request
 
 MIN_RATIO = 0.5
+MAX_WAIT_S = 2.0
 SALT = "SALT"
 """Stands for a number that makes each guide new to the server's cache."""
 
@@ -125,7 +130,62 @@ class Experiment:
             self.hostile_outcomes[name][error.code] += 1
 
 
-async def run(url: str, in_flight: int, rounds: int, seconds: float, per_second: float) -> bool:
+async def time_tiny_requests(transport: Transport, seconds: float) -> float:
+    """The longest that one takes, of those sent one after another for so long."""
+    longest_s, end_time = 0.0, time.monotonic() + seconds
+    while (start := time.monotonic()) < end_time:
+        await read_text(transport, TINY)
+        longest_s = max(longest_s, time.monotonic() - start)
+        await asyncio.sleep(0.1)
+    return longest_s
+
+
+async def leave(calls: list[asyncio.Task[str]]) -> list[str]:
+    """How far each call had got."""
+    for call in calls:
+        call.cancel()
+    outcomes = await asyncio.gather(*calls, return_exceptions=True)
+    return [
+        "answered" if isinstance(outcome, str) else getattr(outcome, "code", "still running")
+        for outcome in outcomes
+    ]
+
+
+async def compare_waits(server: LocalServer, seconds: float) -> bool:
+    waits: list[float] = []
+
+    def report(name: str, wait_s: float, outcome: str = "") -> None:
+        waits.append(wait_s)
+        print(f"{name:28}{wait_s:6.2f} s  {outcome}", flush=True)
+
+    print(f"The slowest tiny request, target {MAX_WAIT_S:g} s")
+    async with open_transport(server.grpc_url) as tiny, open_transport(server.http_url) as hostile:
+        await read_text(tiny, TINY)
+        report("alone", await time_tiny_requests(tiny, 1))
+        for name, request in (COSTLY_CHECKS | COSTLY_STEPS).items():
+            call = asyncio.create_task(read_text(hostile, request))
+            report(name, await time_tiny_requests(tiny, seconds), *await leave([call]))
+        calls = [asyncio.create_task(read_text(hostile, ABANDONED)) for _ in range(8)]
+        await asyncio.sleep(0.5)
+        await leave(calls)
+        report("8 callers that left", await wait_for_room(tiny))
+    return max(waits) <= MAX_WAIT_S
+
+
+async def wait_for_room(transport: Transport) -> float:
+    """The time until a tiny request is answered, as a full queue refuses it at first."""
+    start = time.monotonic()
+    while time.monotonic() - start < 10 * MAX_WAIT_S:
+        with suppress(UnavailableError):
+            await read_text(transport, TINY)
+            break
+        await asyncio.sleep(0.02)
+    return time.monotonic() - start
+
+
+async def compare_rates(
+    url: str, in_flight: int, rounds: int, seconds: float, per_second: float
+) -> bool:
     async with open_transport(url) as transport, open_transport(url) as hostile_transport:
         experiment = Experiment(transport, hostile_transport)
         await experiment.measure_rate(in_flight, seconds / 4)
@@ -151,7 +211,10 @@ def main(
     hostile_per_second: float = 3,
 ) -> None:
     with serve_model(model, ModelSettings(backend="cpu")) as server:
-        is_met = asyncio.run(run(server.grpc_url, in_flight, rounds, seconds, hostile_per_second))
+        is_met = asyncio.run(compare_waits(server, seconds))
+        is_met &= asyncio.run(
+            compare_rates(server.grpc_url, in_flight, rounds, seconds, hostile_per_second)
+        )
     sys.exit(not is_met)
 
 

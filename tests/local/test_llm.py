@@ -16,6 +16,7 @@ from pydantic import BaseModel
 import jackstay
 from jackstay import Guide, assistant, gen, user
 from tests.conftest import MODEL
+from tests.server.test_hostile import ask_beside_costly_checks
 from tests.servers import run_jackstay
 
 CAPITAL = "What is the capital of Japan?"
@@ -57,6 +58,10 @@ def test_it_streams_and_runs_programs(llm):
         s += assistant("The capital of Japan is " + gen("city", choices=CITIES))
 
     assert ask.using(llm).run()["city"] == "Tokyo"
+
+
+def test_costly_checks_hold_up_nobody(llm):
+    asyncio.run(ask_beside_costly_checks(llm.aio._transport))
 
 
 def test_errors_keep_their_kind(llm):

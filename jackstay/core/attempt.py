@@ -67,7 +67,8 @@ class Attempt:
 
     async def detokenize(self, updates: AsyncGenerator[Update, None]) -> None:
         take = self._held.append if self._is_held else self._emit
-        async with aclosing(self._written.read(updates, self._may_stop)) as pieces:
+        min_tokens = self._job.sampling.get("min_tokens", 0)
+        async with aclosing(self._written.read(updates, self._may_stop, min_tokens)) as pieces:
             async for piece in pieces:
                 take(piece)
 
@@ -136,13 +137,10 @@ class Attempt:
         return " " if has_space else ""
 
     async def _may_stop(self, num_dropped: int) -> bool:
-        """A stop word counts only after `min_tokens`, and if the text before it fits the guide."""
-        written = self._written
-        if len(written.token_ids) <= self._job.sampling.get("min_tokens", 0):
-            return False
+        """A stop word counts only if the text before it fits the guide."""
         if self._guide is None:
             return True
-        text = written.text[:-num_dropped]
+        text = self._written.text[:-num_dropped]
         if len(text) in self._unfit_lengths:
             return False
         self._unfit_lengths.add(len(text))

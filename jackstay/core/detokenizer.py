@@ -11,6 +11,7 @@ from jackstay.core.runtime import TokenLogprob, Update
 from jackstay.types import FinishReason, QuoteSpan
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+_TOKENS_PER_SEARCH = 32
 
 MayStop = Callable[[int], Awaitable[bool]]
 """Whether a stop word counts. It is told how many characters the word would cut off."""
@@ -42,7 +43,8 @@ class Detokenizer:
         self.token_ids: list[int] = []
         self.finish_reason: FinishReason | None = None
         self.num_forced_tokens = 0
-        self.stop_words = stop_words
+        self.stop_words = sorted(stop_words)
+        self._max_word_len = max(map(len, stop_words), default=0)
         self._token_bytes = token_bytes
         self._decoder = _Utf8Decoder("replace")
         self._released: list[str] = []
@@ -65,19 +67,26 @@ class Detokenizer:
         return len(self.token_ids) - bool(is_alone)
 
     async def read(
-        self, updates: AsyncGenerator[Update, None], may_stop: MayStop | None = None
+        self,
+        updates: AsyncGenerator[Update, None],
+        may_stop: MayStop | None = None,
+        min_tokens: int = 0,
     ) -> AsyncGenerator[Piece, None]:
-        """A piece for each update, until the job or a stop word ends the text."""
+        """A piece for each update, until the job ends, or a stop word after `min_tokens`."""
         async with aclosing(updates):
             async for update in updates:
-                yield await self.take(update, may_stop)
+                yield await self.take(update, may_stop, min_tokens)
                 if self.finish_reason:
                     return
 
-    async def take(self, update: Update, may_stop: MayStop | None = None) -> Piece:
+    async def take(
+        self, update: Update, may_stop: MayStop | None = None, min_tokens: int = 0
+    ) -> Piece:
         self._logprobs += update.logprobs
         if self.stop_words:
-            await self._add_until_stop(update.token_ids, may_stop)
+            num_early = max(min_tokens - len(self.token_ids), 0)
+            self._add_unsearched(update.token_ids[:num_early])
+            await self._add_until_stop(update.token_ids[num_early:], may_stop)
         else:
             self.add(update.token_ids)
         end_logprob = 0.0 if self.finish_reason else update.end_logprob
@@ -120,19 +129,37 @@ class Detokenizer:
         """The text that has become certain since the last call."""
         end = len(self._held)
         if self.stop_words and not self.finish_reason:
-            end = min(self._find_beginning(word) for word in self.stop_words)
+            end = self._find_unfinished_word()
             self._num_searched -= end
         text, self._held = self._held[:end], self._held[end:]
         self._released.append(text)
         return text
 
     async def _add_until_stop(self, token_ids: list[int], may_stop: MayStop | None) -> None:
-        for token_id in token_ids:
-            self.add([token_id])
-            for num_dropped in self.find_stops():
-                if may_stop is None or await may_stop(num_dropped):
-                    self.stop(num_dropped)
-                    return
+        """A guide can force thousands of tokens at once, too many to search one by one."""
+        for start in range(0, len(token_ids), _TOKENS_PER_SEARCH):
+            some = token_ids[start : start + _TOKENS_PER_SEARCH]
+            if len(some) > 1 and not self._would_complete_word(some):
+                self._add_unsearched(some)
+                continue
+            for token_id in some:
+                self.add([token_id])
+                for num_dropped in self.find_stops():
+                    if may_stop is None or await may_stop(num_dropped):
+                        self.stop(num_dropped)
+                        return
+
+    def _add_unsearched(self, token_ids: list[int]) -> None:
+        self.add(token_ids)
+        self._num_searched = len(self._held)
+
+    def _would_complete_word(self, token_ids: list[int]) -> bool:
+        data = b"".join([self._decoder.getstate()[0], *(self._token_bytes[i] for i in token_ids)])
+        before = self._held[-self._max_word_len :]
+        text = before + data.decode(errors="replace")
+        return any(
+            text.find(word, max(len(before) - len(word) + 1, 0)) >= 0 for word in self.stop_words
+        )
 
     def _release_logprobs(self) -> list[TokenLogprob]:
         """They wait while any text is held back, since a stop word may yet drop their tokens."""
@@ -148,10 +175,11 @@ class Detokenizer:
     def _count_bytes(self) -> int:
         return len(self.text.encode()) + self._num_skipped
 
-    def _find_beginning(self, word: str) -> int:
-        """Where the held text ends in an unfinished `word`, or else its length."""
-        start = max(len(self._held) - len(word), -1)
-        while (start := self._held.find(word[0], start + 1)) >= 0:
-            if word.startswith(self._held[start:]):
+    def _find_unfinished_word(self) -> int:
+        """Where the held text ends in the start of a stop word, or else its length."""
+        words, held = self.stop_words, self._held
+        for start in range(max(len(held) - self._max_word_len + 1, 0), len(held)):
+            index = bisect_right(words, held[start:])
+            if index < len(words) and words[index].startswith(held[start:]):
                 return start
-        return len(self._held)
+        return len(held)

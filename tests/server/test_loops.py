@@ -8,6 +8,7 @@ import pytest
 from jackstay import Client, Guide, errors
 from jackstay.config import Limits
 from jackstay.core.repetition import MAX_PERIOD, Repetition, find_repetition, pack
+from jackstay.types import join_outputs
 from tests.server.front_door import HTTP
 from tests.server.scripted import guided, spell, user
 
@@ -73,6 +74,16 @@ def test_a_runtime_that_takes_text_gets_the_rest_of_the_grammar(looping, monkeyp
     kept = spell(server.runtime.tokenizer, second.prompt[len(first.prompt) :])
     assert Guide.lark(second.guide.grammar).matches(f" {reply.text}".removeprefix(kept))
     assert not (second.bad_words or first.stream)
+
+
+def test_a_tool_calls_arguments_get_out_of_a_loop(looping, stream):
+    schema = {"properties": {"colours": {"type": "array"}}, "required": ["colours"]}
+    tools = [{"type": "function", "function": {"name": "paint", "parameters": schema}}]
+    server = looping('{"colours": ' + ENDLESS, '"]}')
+    inputs = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False}
+    whole = join_outputs(server.ask(**CHAT, **inputs, stream=stream).pieces)
+    assert [call["arguments"] for call in whole.tool_calls] == ['{"colours": ["red", "blue"]}']
+    assert whole.num_attempts == 2
 
 
 def test_a_cut_never_falls_inside_a_character(looping, stream):

@@ -1,10 +1,12 @@
 """From tokens to the text of a reply."""
 
+import asyncio
 import random
 
 import pytest
 
 from jackstay.core.detokenizer import Detokenizer
+from jackstay.core.runtime import Update
 from tests.server.scripted import guided, spell, user
 
 BYTES = [bytes([byte]) for byte in range(256)]
@@ -18,21 +20,21 @@ def cut_at_first_stop(text, words):
 
 
 def test_pieces_add_up_to_the_text_before_the_first_stop_word_however_tokens_are_grouped():
-    rng = random.Random(0)
-    for _ in range(3000):
-        text = "".join(rng.choices("ab é🙂", k=rng.randrange(20)))
+    async def compare(rng):
+        text = "".join(rng.choices("ab é🙂", k=rng.randrange(60)))
         words = ["".join(rng.choices("ab é", k=rng.randint(1, 4))) for _ in range(rng.randrange(4))]
         written, pieces, rest = Detokenizer(BYTES, words), [], list(text.encode())
         while not written.finish_reason:
-            size = rng.randint(1, 6)
-            written.add(rest[:size])
-            rest = rest[size:]
-            if stops := written.find_stops():
-                written.stop(stops[0])
-            elif not rest:
-                written.finish_reason = "length"
-            pieces.append(written.release())
+            size = rng.choice([1, 2, 3, 6, 70])
+            some, rest = rest[:size], rest[size:]
+            pieces.append((await written.take(Update(some, None if rest else "length"))).text)
         assert "".join(pieces) == written.text == cut_at_first_stop(text, words)
+
+    async def compare_all():
+        for seed in range(3000):
+            await compare(random.Random(seed))
+
+    asyncio.run(compare_all())
 
 
 def test_only_what_may_begin_a_stop_word_is_held_back():

@@ -156,7 +156,7 @@ def _check(last: Output, text: str, guide: Guide | None, request: Request) -> No
     if last.finish_reason == "length":
         has_guide = guide or last.tool_calls or request.tool_choice == "required"
         if has_guide and not request.allow_truncation:
-            raise errors.TruncatedError("max_tokens cut the reply short of its guide's end")
+            raise errors.TruncatedError("max_tokens cut the reply short of its guide's end", text)
     elif last.tool_calls:
         functions = (tool["function"] for tool in json.loads(request.tools or "[]"))
         schemas = {one["name"]: one.get("parameters") or {} for one in functions}

@@ -214,11 +214,8 @@ class ToolTurn:
         if not job.max_tokens:
             written.finish_reason = "length"
             return
-
-        async def may_stop(_: int) -> bool:
-            return len(written.token_ids) > job.sampling.get("min_tokens", 0)
-
-        async with aclosing(written.read(self._sequence.generate(job), may_stop)) as pieces:
+        updates, min_tokens = self._sequence.generate(job), job.sampling.get("min_tokens", 0)
+        async with aclosing(written.read(updates, min_tokens=min_tokens)) as pieces:
             async for piece in pieces:
                 yield piece
 

@@ -119,8 +119,12 @@ def test_a_model_that_it_cannot_run_is_refused_by_name(model_type, config, cause
         LLM(tmp_path, "transformers", kv_cache_mib=8)
 
 
-def test_layers_that_mix_rows_are_found_whatever_the_config_calls_them(tmp_path):
-    make_tiny(tmp_path, "lfm2", layer_types=["conv", "full_attention"])
+def test_layers_that_a_config_does_not_list_are_found_too(tmp_path, monkeypatch):
+    path = make_tiny(tmp_path, "lfm2", full_attn_idxs=[1]) / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"layer_types": None}))
+    with pytest.raises(SetupError, match="layers of type conv"):
+        make_transformers_runner(tmp_path)
+    monkeypatch.setattr("jackstay.backends.transformers.runner.check_config", lambda config: None)
     with pytest.raises(SetupError, match="would change each other"):
         make_transformers_runner(tmp_path)
 

@@ -16,7 +16,7 @@ from jackstay.backends.transformers.attention import (
 )
 from jackstay.backends.transformers.devices import choose_device
 from jackstay.backends.transformers.sampling import sample_on_device
-from jackstay.backends.transformers.support import unsupported
+from jackstay.backends.transformers.support import check_config, unsupported
 from jackstay.config import Deployment
 from jackstay.engine.blocks import BlockTable, count_fitting_blocks
 from jackstay.engine.runner import Sample, sample_on_host
@@ -40,6 +40,7 @@ def _load_model(deployment: Deployment, device: torch.device) -> Any:
     folder, trust = deployment.checkpoint_dir, deployment.trust_remote_code
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust)
+        check_config(config.get_text_config().to_dict())  # Now with what its class derives.
         dtype = deployment.dtype
         if dtype == "auto" and device.type == "cpu" and not hasattr(config, "quantization_config"):
             dtype = "float32"  # Most processors only emulate 16-bit arithmetic.
@@ -122,6 +123,8 @@ class TransformersRunner:
             before, after = self._forward([first, second]), self._forward([second, first])
         except UnsupportedAttentionError as error:
             raise unsupported(model_type, str(error)) from None
+        except Exception as error:
+            raise unsupported(model_type, f"a trial step failed with {error!r}") from error
         change = (before - after.roll(3, dims=0)).float().norm() / before.float().norm()
         tolerance = max(10 * torch.finfo(self._model.dtype).eps, 1e-3)
         if not self._layers or len(before) != 6 or change > tolerance:

@@ -21,7 +21,7 @@ from jackstay.core.scoring import score_option, score_prompt
 from jackstay.core.sequence import Sequence, Services
 from jackstay.core.tasks import run_together
 from jackstay.core.thinking import think
-from jackstay.core.tools.turn import ToolTurn
+from jackstay.core.tool_turn import ToolTurn
 from jackstay.core.validation import validate
 from jackstay.errors import DeadlineError, ServerError, UnavailableError
 from jackstay.guides import Compiler, Guide

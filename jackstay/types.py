@@ -252,6 +252,8 @@ class CallPiece(TypedDict):
     """JSON text."""
     is_complete: bool
     """On a call's last piece: the arguments have passed the final check."""
+    quotes: NotRequired[list[QuoteSpan]]
+    """On a call's last piece, if its arguments have any."""
 
 
 @dataclass(slots=True)

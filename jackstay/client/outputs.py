@@ -1,7 +1,7 @@
 """From the type that a caller asks for to a guide, and from a reply's text back to that type."""
 
 import json
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from enum import Enum
 from functools import lru_cache
@@ -11,6 +11,7 @@ from pydantic import Field, TypeAdapter, ValidationError
 
 from jackstay.errors import CheckFailedError, GuideError
 from jackstay.guides import Guide
+from jackstay.types import QuoteSpan
 
 Quote = Annotated[str, Field(json_schema_extra={"format": "quote"})]
 """A string that can only be a span of the source text."""
@@ -24,6 +25,10 @@ class OutputType:
 
 def is_json(guide: Guide | None) -> bool:
     return guide is not None and guide.kind in ("json", "json_schema")
+
+
+def index_quotes(quotes: Iterable[QuoteSpan]) -> dict[str, tuple[int, int]]:
+    return {quote["pointer"]: (quote["start"], quote["end"]) for quote in quotes}
 
 
 def read_output(wanted: Any) -> OutputType:

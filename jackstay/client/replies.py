@@ -7,7 +7,7 @@ from typing import Any, Generic, Self, TypeVar
 
 from jackstay.client import background
 from jackstay.client.confidence import find_field_confidence
-from jackstay.client.outputs import OutputType, is_json
+from jackstay.client.outputs import OutputType, index_quotes, is_json
 from jackstay.client.tools import Message, Tool, ToolCall, read_calls
 from jackstay.types import FinishReason, Logprob, Output, Request, join_outputs
 
@@ -64,7 +64,7 @@ class Reply(Generic[T]):
             num_cached_tokens=whole.num_cached_tokens,
             num_forced_tokens=whole.num_forced_tokens,
             num_attempts=whole.num_attempts,
-            quotes={span["pointer"]: (span["start"], span["end"]) for span in whole.quotes},
+            quotes=index_quotes(whole.quotes),
             tool_calls=calls,
         )
         # A server that ignored the request for them must not seem certain.

@@ -8,10 +8,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import docstring_parser
-from pydantic import PydanticUserError, TypeAdapter
+from pydantic import TypeAdapter
 from pydantic_core import to_json
 
-from jackstay.errors import RequestError
+from jackstay.client.outputs import index_quotes
+from jackstay.errors import GuideError, RequestError
+from jackstay.guides.schema.python_types import describe_type
 from jackstay.types import CallPiece
 
 Message = dict[str, Any]
@@ -27,6 +29,8 @@ class ToolCall:
     """They satisfy the function's schema."""
     function: Callable[..., Any] | None = field(default=None, repr=False, compare=False)
     """None for a tool that was given as a dict."""
+    quotes: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """Where the quotes among the arguments stand in their source, as in `Reply.quotes`."""
 
     def run(self) -> Any:
         """Call the function, with each argument converted to its parameter's type."""
@@ -63,7 +67,11 @@ def read_calls(pieces: list[CallPiece], tools: Sequence[Tool]) -> list[ToolCall]
     functions = {tool.__name__: tool for tool in tools if callable(tool)}
     return [
         ToolCall(
-            call["id"], call["name"], json.loads(call["arguments"]), functions.get(call["name"])
+            call["id"],
+            call["name"],
+            json.loads(call["arguments"]),
+            functions.get(call["name"]),
+            index_quotes(call.get("quotes", ())),
         )
         for call in pieces
     ]
@@ -86,8 +94,8 @@ def _describe(tool: Tool) -> Mapping[str, Any]:
     if not getattr(tool, "__name__", "").isidentifier():
         raise RequestError(f"a tool is a dict, or a function or class with a name, not {tool!r}")
     try:
-        schema = _adapt(tool).json_schema()
-    except PydanticUserError as error:
+        schema = describe_type(tool)
+    except GuideError as error:
         raise RequestError(f"the tool {tool.__name__} has no JSON schema: {error}") from None
     doc = docstring_parser.parse(tool.__doc__ or "")
     descriptions = {param.arg_name: param.description for param in doc.params}

@@ -126,6 +126,8 @@ class Guiding:
     async def find_quotes(
         self, compiled: CompiledGuide, text: str, share: Share
     ) -> list[QuoteSpan]:
+        if not compiled.has_quotes:
+            return []
         task = partial(self._compiler.find_quotes, compiled, text)
         return await self._scheduler.run_inline_first(task, share)
 

@@ -24,7 +24,7 @@ from jackstay.core.tools.toolbox import Toolbox
 from jackstay.errors import TruncatedError
 from jackstay.guides import Guide
 from jackstay.guides.compiled import CompiledGuide
-from jackstay.types import CallPiece, FinishReason
+from jackstay.types import CallPiece, FinishReason, QuoteSpan
 
 Write = Callable[[Sequence, CompiledGuide | None, Emit], Awaitable[FinishReason]]
 """Extends a sequence by a text that satisfies a guide."""
@@ -117,7 +117,7 @@ class ToolTurn:
         options = json.dumps([name + ending for name in names])
         chosen = await self._write_guided(Guide.from_wire("choice", options))
         self._append(after.removeprefix(ending))
-        return chosen.removesuffix(ending)
+        return chosen.text.removesuffix(ending)
 
     async def _call(self, name: str) -> None:
         id_ = "".join(secrets.choice(_ID_CHARACTERS) for _ in range(9))
@@ -132,18 +132,21 @@ class ToolTurn:
             self._send({**call, "arguments": text})
 
         syntax = self._format.syntax
-        arguments = await self._write_in_syntax(name, syntax) if syntax else None
-        if arguments is None:
+        written = await self._write_in_syntax(name, syntax) if syntax else None
+        if written is None:
             on_text = stream if is_streamed else None
-            arguments = await self._write_guided(self._toolbox.guides[name], on_text)
+            written = await self._write_guided(self._toolbox.guides[name], on_text)
+        arguments = written.text
         if (name, arguments) in self._calls:
             self._may_call_again = False
             return
+        if written.quotes:
+            call["quotes"] = list(written.quotes)
         self._send({**call, "arguments": arguments[num_sent:], "is_complete": True})
         self._calls.append((name, arguments))
         self._may_call_again &= len(self._calls) < self._toolbox.max_calls
 
-    async def _write_in_syntax(self, name: str, syntax: ArgumentSyntax) -> str | None:
+    async def _write_in_syntax(self, name: str, syntax: ArgumentSyntax) -> Piece | None:
         """Arguments that are no JSON are written freely, and then checked against the schema.
 
         Returns them as JSON, or None after asking the model to write them as JSON itself.
@@ -165,8 +168,9 @@ class ToolTurn:
         if found:
             arguments = json.dumps(cast_arguments(found[0], schema), ensure_ascii=False)
             guide = await self._compile(self._toolbox.guides[name])
-            if not await services.guiding.find_fault(guide, arguments, self._prepared.share):
-                return arguments
+            guiding, share = services.guiding, self._prepared.share
+            if not await guiding.find_fault(guide, arguments, share):
+                return Piece(arguments, quotes=await guiding.find_quotes(guide, arguments, share))
             services.metrics.failed_checks += 1
         self._append(_ASK_FOR_JSON)
         self._may_call_again = False
@@ -192,17 +196,19 @@ class ToolTurn:
 
     async def _write_guided(
         self, guide: Guide, on_text: Callable[[str], None] | None = None
-    ) -> str:
-        texts = []
+    ) -> Piece:
+        texts: list[str] = []
+        quotes: list[QuoteSpan] = []
 
         def take(piece: Piece) -> None:
             texts.append(piece.text)
+            quotes.extend(piece.quotes)
             if on_text and piece.text:
                 on_text(piece.text)
 
         if await self._write(self._sequence, await self._compile(guide), take) == "length":
             raise _Cut
-        return "".join(texts)
+        return Piece("".join(texts), quotes=quotes)
 
     async def _compile(self, guide: Guide) -> CompiledGuide:
         guiding = self._sequence.services.guiding

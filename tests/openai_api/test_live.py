@@ -183,12 +183,15 @@ def test_requests_that_once_failed(server, case):
     )
     assert reply.status_code == 200, reply.text
     if expected := {key: value for key, value in case["expect"].items() if key != "status"}:
-        message = reply.json()["choices"][0]["message"]
+        [choice] = reply.json()["choices"]
+        message = choice["message"]
         calls = message.get("tool_calls", [])
         found = {
             "calls": len(calls),
             "arguments": calls and json.loads(calls[0]["function"]["arguments"]),
             "content": "not empty" if message["content"] else "",
+            "json": "json" in expected and json.loads(message["content"]),
+            "finish_reason": choice["finish_reason"],
         }
         assert {key: found[key] for key in expected} == expected
 

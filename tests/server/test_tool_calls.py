@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from jackstay.errors import GuideError, RequestError, TruncatedError
+from jackstay.errors import CheckFailedError, GuideError, RequestError, TruncatedError
 from jackstay.types import join_outputs
 from tests.server.scripted import ScriptedRuntime, guided, user
 from tests.server.templates import FAMILIES, OSLO
@@ -141,6 +141,18 @@ def test_the_schema_gives_types_to_tagged_arguments(make_model, city, more, expe
 def test_tagged_arguments_that_break_the_schema_are_written_again(make_model):
     model = make_model(XML)
     assert ask(model, XML.call.replace("3", "three"), OSLO) == ("", [WEATHER], "stop")
+
+
+@pytest.mark.parametrize("family", [TAGGED, XML], ids=["JSON", "tags"])
+def test_a_call_has_the_offsets_of_its_quotes(make_model, family, stream):
+    schema = SCHEMA | {"properties": PLACE | {"city": {"type": "string", "format": "quote"}}}
+    tools = [{"type": "function", "function": {"name": "weather", "parameters": schema}}]
+    model = make_model(family)
+    ask(model, family.call, messages=user("Rain in Oslo?"), tools=tools, stream=stream)
+    [call] = join_outputs(model.reply.pieces).tool_calls
+    assert call["quotes"] == [{"pointer": "/city", "start": 8, "end": 12}]
+    with pytest.raises(CheckFailedError, match="quote"):
+        ask(model, family.call, OSLO, messages=user("Rain in Bergen?"), tools=tools, stream=stream)
 
 
 def test_a_repeated_call_or_a_limit_of_one_ends_the_turn(make_model):

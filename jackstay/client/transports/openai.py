@@ -137,6 +137,7 @@ def _read_choice(choice: dict[str, Any]) -> Output:
         finish_reason=reason,
         sequence_index=choice.get("index") or 0,
         logprobs=logprobs.get("details") or [],
+        quotes=choice.get("quotes") or [],
         cum_log_probs=logprobs.get("cum_logprob") or 0.0,
     )
 
@@ -149,6 +150,8 @@ def _gather_calls(message: dict[str, Any], calls: dict[int, CallPiece]) -> None:
         call["id"] = call["id"] or piece.get("id") or f"call{index:05d}"
         call["name"] += function.get("name") or ""
         call["arguments"] += function.get("arguments") or ""
+        if piece.get("quotes"):
+            call["quotes"] = piece["quotes"]
 
 
 def _check(last: Output, text: str, guide: Guide | None, request: Request) -> None:

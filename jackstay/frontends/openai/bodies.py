@@ -85,6 +85,7 @@ class Body(ModelBody, GuideFields, types.SamplingFields):
 
     extra_properties: bool | None = None
     describe_guide: bool | None = None
+    quote_source: str | None = None
     grammar_engine: str | None = Field(
         None, validation_alias=AliasChoices("grammar_engine", "guided_decoding_backend")
     )

@@ -9,7 +9,7 @@ from jackstay.frontends.http import Json
 from jackstay.frontends.openai.bodies import Body
 from jackstay.frontends.openai.fields import FieldError, Fields, as_json
 from jackstay.frontends.openai.messages import Message, Tool, ToolChoice, for_template, tool_inputs
-from jackstay.frontends.openai.replies import ChoicesReply, spell_logprobs
+from jackstay.frontends.openai.replies import ChoicesReply, spell_logprobs, spell_quotes
 from jackstay.frontends.openai.streams import Outputs
 
 MAX_MESSAGES = 10_000
@@ -130,11 +130,12 @@ class ChatReply(ChoicesReply[ChatBody]):
         for piece in pieces:
             if entry := entries.get(piece["index"]):
                 entry["function"]["arguments"] += piece["arguments"]
-                continue
-            more = {"function": {"arguments": piece["arguments"]}}
-            entry = more if piece["id"] in self._announced_calls else _spell_call(piece)
-            entries[piece["index"]] = {"index": piece["index"], **entry}
-            self._announced_calls.add(piece["id"])
+            else:
+                more = {"function": {"arguments": piece["arguments"]}}
+                entry = more if piece["id"] in self._announced_calls else _spell_call(piece)
+                entries[piece["index"]] = {"index": piece["index"], **entry}
+                self._announced_calls.add(piece["id"])
+            entries[piece["index"]] |= spell_quotes(piece.get("quotes"))
         return list(entries.values())
 
     def _rest(self, output: types.Output) -> Json:
@@ -147,9 +148,14 @@ class ChatReply(ChoicesReply[ChatBody]):
         if self.body.logprobs or self.body.score_options:
             content = spell_logprobs(output.logprobs, self.body)
             logprobs = {"content": content, **self._extra_logprobs(output)}
-        return {"logprobs": logprobs, "finish_reason": reason}
+        return {"logprobs": logprobs, "finish_reason": reason, **spell_quotes(output.quotes)}
 
 
 def _spell_call(call: types.CallPiece) -> Json:
     function = {"name": call["name"], "arguments": call["arguments"]}
-    return {"id": call["id"], "type": "function", "function": function}
+    return {
+        "id": call["id"],
+        "type": "function",
+        "function": function,
+        **spell_quotes(call.get("quotes")),
+    }

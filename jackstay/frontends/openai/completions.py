@@ -9,7 +9,7 @@ from pydantic import AliasChoices, Field, StrictInt, field_validator, model_vali
 from jackstay.frontends.http import Json
 from jackstay.frontends.openai.bodies import MAX_CHOICES, Body
 from jackstay.frontends.openai.fields import FieldError
-from jackstay.frontends.openai.replies import ChoicesReply, name_token
+from jackstay.frontends.openai.replies import ChoicesReply, name_token, spell_quotes
 from jackstay.frontends.openai.streams import Outputs
 from jackstay.types import Logprob, Output, Request
 
@@ -71,6 +71,7 @@ class TextReply(ChoicesReply[CompletionBody]):
             **self._reasoning(output),
             "logprobs": self._spell_logprobs(output) if has_logprobs and output.has_news else None,
             "finish_reason": output.finish_reason or None,
+            **spell_quotes(output.quotes),
         }
 
     _streamed_choice = _whole_choice

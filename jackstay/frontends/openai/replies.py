@@ -12,7 +12,7 @@ from jackstay.frontends.http import Json
 from jackstay.frontends.openai.bodies import Body
 from jackstay.frontends.openai.fields import error_object
 from jackstay.frontends.openai.streams import Outputs
-from jackstay.types import Logprob, Output, join_outputs
+from jackstay.types import Logprob, Output, QuoteSpan, join_outputs
 
 AnyBody = TypeVar("AnyBody", bound=Body)
 
@@ -113,6 +113,11 @@ class ChoicesReply(ABC, Generic[AnyBody]):
 
 def name_token(token: Logprob, body: Body) -> str:
     return f"token_id:{token['id']}" if body.return_tokens_as_token_ids else token["token"]
+
+
+def spell_quotes(quotes: list[QuoteSpan] | None) -> Json:
+    """A field of our own, beside the text or the call that has quotes."""
+    return {"quotes": quotes} if quotes else {}
 
 
 def spell_logprobs(tokens: list[Logprob], body: Body) -> list[Json]:

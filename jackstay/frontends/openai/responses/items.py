@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from typing import Any, ClassVar
 
 from jackstay.frontends.http import Json
-from jackstay.types import CallPiece
+from jackstay.frontends.openai.replies import spell_quotes
+from jackstay.types import CallPiece, QuoteSpan
 
 
 def make_event(kind: str, **fields: Any) -> Json:
@@ -22,6 +23,7 @@ class Item(ABC):
 
     def __init__(self) -> None:
         self.index = 0
+        self.quotes: list[QuoteSpan] = []
         self._id = make_id(self.id_prefix)
         self._texts: list[str] = []
         self._logprobs: list[Json] = []
@@ -40,7 +42,8 @@ class Item(ABC):
         yield make_event("output_item.done", output_index=self.index, item=self.spell(status))
 
     def spell(self, status: str) -> Json:
-        return {"id": self._id, "status": status, **self._spell_fields(status == "in_progress")}
+        fields = self._spell_fields(status == "in_progress")
+        return {"id": self._id, "status": status, **fields, **spell_quotes(self.quotes)}
 
     @abstractmethod
     def _spell_fields(self, is_new: bool) -> Json: ...

@@ -20,7 +20,7 @@ from jackstay.frontends.openai.responses.items import (
     make_id,
 )
 from jackstay.frontends.openai.streams import Outputs
-from jackstay.types import Output
+from jackstay.types import Output, QuoteSpan
 
 
 class ResponseReply:
@@ -75,10 +75,12 @@ class ResponseReply:
             if not isinstance(self._open, Message):
                 yield from self._begin(Message())
             yield self._add(output.text_output, spell_logprobs(output.logprobs, self._body))
+        self._add_quotes(output.quotes)
         for piece in output.tool_calls:
             if not isinstance(self._open, Call):
                 yield from self._begin(Call(piece))
             yield self._add(piece["arguments"])
+            self._add_quotes(piece.get("quotes", []))
             if piece["is_complete"]:
                 yield from self._close("completed")
         if output.finish_reason:
@@ -92,6 +94,10 @@ class ResponseReply:
     def _add(self, text: str, logprobs: list[Json] | None = None) -> Json:
         assert self._open
         return self._open.add(text, logprobs or [])
+
+    def _add_quotes(self, quotes: list[QuoteSpan]) -> None:
+        if self._open:
+            self._open.quotes += quotes
 
     def _close(self, status: str) -> Iterator[Json]:
         if item := self._open:

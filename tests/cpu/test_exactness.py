@@ -119,10 +119,10 @@ def test_yarns_options_mean_what_they_do_in_transformers(change):
     assert ours.attention_factor == pytest.approx(attention_factor)
 
 
-@pytest.fixture(scope="module")
-def int8_runner(checkpoint_dir, tmp_path_factory):
+@pytest.fixture(scope="module", params=["int8", "w8a8"])
+def int8_runner(request, checkpoint_dir, tmp_path_factory):
     engine_dir = tmp_path_factory.mktemp("engine")
-    export_engine(checkpoint_dir, engine_dir, "int8")
+    export_engine(checkpoint_dir, engine_dir, request.param)
     return make_runner(engine_dir)
 
 
@@ -144,3 +144,14 @@ def test_a_narrow_mask_gets_the_same_logits_as_the_whole_output_layer(int8_runne
     mask = np.arange(int8_runner.num_logits) % 1000 == 0
     narrow, wide = int8_runner.compute_logits(hidden.repeat(2, axis=0), [mask, None])
     np.testing.assert_allclose(narrow[mask], wide[mask], atol=0.03 * wide.std())
+
+
+@pytest.mark.parametrize("name", ["llama3", "qwen3"])
+def test_8_bit_activations_take_biases_and_any_width(name, tmp_path):
+    make, config = TINY_MODELS[name]
+    checkpoint_dir = make(tmp_path / "checkpoint", **copy.deepcopy(config))
+    export_engine(checkpoint_dir, tmp_path / "engine", "w8a8")
+    reference = make_reference(checkpoint_dir, [Tokenizer(checkpoint_dir).encode(STORY)])
+    assert (
+        0 < compare(reference, partial(run_engine, make_runner(tmp_path / "engine"))).mean_kl < 0.02
+    )

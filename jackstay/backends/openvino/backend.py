@@ -8,6 +8,7 @@ from jackstay.backends.base import NO_THREAD_POOLS, Backend, BuildPlan, LaunchSe
 from jackstay.backends.gpus import visible_gpus
 from jackstay.backends.openvino import stored_engine
 from jackstay.backends.openvino.architecture import Architecture
+from jackstay.backends.openvino.processor import prefers_w8a8
 from jackstay.backends.options import check_engine_vocabulary, refuse_tensorrt_options
 from jackstay.config import BuildOptions, Deployment
 from jackstay.errors import SetupError
@@ -56,7 +57,11 @@ class CpuBackend(Backend):
                 )
             checkpoint.link_into(scratch / "checkpoint")
             first = "int8" if precision == "int4" else precision
-            stored_engine.export_engine(scratch / "checkpoint", output, first)
+            # Either layout of 8 bits runs on any processor, so the recipe need not say which.
+            is_w8a8 = precision == "int8" and prefers_w8a8()
+            stored_engine.export_engine(
+                scratch / "checkpoint", output, "w8a8" if is_w8a8 else first
+            )
             if precision == "int4":
                 from jackstay.backends.openvino.int4 import reduce_to_int4
 

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from jackstay.backends.openvino.batch import Batch, round_up_rows
 from jackstay.backends.openvino.graph import build_body, build_head
+from jackstay.backends.openvino.processor import has_vnni
 from jackstay.backends.openvino.quiet_openvino import ov
 from jackstay.backends.openvino.stored_engine import ZERO_POINT, read_engine, release_pages
 from jackstay.backends.openvino.weights import Floats
@@ -35,8 +36,8 @@ class OpenVinoRunner:
     def __init__(self, engine_dir: Path, options: CpuOptions) -> None:
         description, self._weights = read_engine(engine_dir)
         self.num_logits = len(self._weights["head"])
-        self._has_int8_dot_product = "vnni" in Path("/proc/cpuinfo").read_text()
-        group_size = ACTIVATION_GROUP_SIZE if self._has_int8_dot_product else 0
+        self._has_cheap_rows = has_vnni() or description.precision == "w8a8"
+        group_size = ACTIVATION_GROUP_SIZE if has_vnni() else 0
         properties = {
             "INFERENCE_PRECISION_HINT": "f32",
             "KV_CACHE_PRECISION": "f32" if description.precision == "float32" else "f16",
@@ -77,10 +78,11 @@ class OpenVinoRunner:
         """Never one: OpenVINO has a second attention kernel for lone tokens, which rounds
         differently, and a reply must not depend on how it was batched.
 
-        A step takes a third longer when its row count differs from the last step's. With VNNI rows
-        are cheap, so a sequence that runs alone is padded to a count that fits most of its drafts.
+        A step takes a third longer when its row count differs from the last step's. With 8-bit
+        activations rows are cheap, so a sequence that runs alone is padded to a count that fits
+        most of its drafts.
         """
-        return STEADY_ROWS if num_chunks == 1 and self._has_int8_dot_product else 2
+        return STEADY_ROWS if num_chunks == 1 and self._has_cheap_rows else 2
 
     def forward(self, chunks: list[Chunk]) -> Floats:
         """Feed the chunks. Returns the hidden state at each of their sample offsets, in order."""

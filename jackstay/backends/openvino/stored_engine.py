@@ -14,14 +14,23 @@ from pydantic import BaseModel
 from pydantic_core import from_json
 
 from jackstay.backends.openvino.architecture import Architecture
-from jackstay.backends.openvino.weights import Floats, Linear, StoredWeights, rewrite_weights
+from jackstay.backends.openvino.weights import (
+    Floats,
+    Linear,
+    StoredWeights,
+    hadamard_block,
+    rewrite_weights,
+)
 
 ENGINE_FORMAT = 1
 DESCRIPTION_FILE = "engine.json"
 ZERO_POINT = 128
 """8-bit weights are stored unsigned: on AVX2, OpenVINO runs signed ones much slower."""
+MAX_WEIGHT_PAIR = 186
+"""In a `w8a8` engine, the most that two neighbours add up to. `w8a8.py` says why."""
 
-Precision = Literal["int4", "int8", "float32"]
+Precision = Literal["int4", "int8", "w8a8", "float32"]
+"""`w8a8` is `int8` with its layers laid out for `w8a8.py`."""
 Weights = dict[str, NDArray[Any]]
 
 
@@ -32,7 +41,7 @@ class Description(BaseModel):
 
 
 def export_engine(
-    checkpoint_dir: Path, output_dir: Path, precision: Literal["int8", "float32"]
+    checkpoint_dir: Path, output_dir: Path, precision: Literal["int8", "w8a8", "float32"]
 ) -> None:
     """`int4.reduce_to_int4` goes on from 8 bits."""
     config = from_json((checkpoint_dir / "config.json").read_bytes())
@@ -42,7 +51,7 @@ def export_engine(
     for name, value in rewrite_weights(
         StoredWeights(checkpoint_dir), architecture.num_layers, is_tied
     ):
-        for suffix, array in _encode(value, precision).items():
+        for suffix, array in _encode(name, value, precision).items():
             np.save(output_dir / f"{name}{suffix}.npy", array)
     description = Description(precision=precision, architecture=architecture)
     (output_dir / DESCRIPTION_FILE).write_text(description.model_dump_json(indent=2))
@@ -62,12 +71,24 @@ def release_pages(weights: Weights) -> None:
         mapping.base.madvise(mmap.MADV_DONTNEED)
 
 
-def _encode(value: Floats | Linear, precision: Precision) -> Weights:
+def _encode(name: str, value: Floats | Linear, precision: Precision) -> Weights:
     if not isinstance(value, Linear):
-        return {"": value.astype(np.float16) if precision == "int8" else value}
+        return {"": value if precision == "float32" else value.astype(np.float16)}
     bias = {} if value.bias is None else {".bias": value.bias}
     if precision == "float32":
         return {"": value.weight, **bias}
+    if precision == "w8a8" and name != "head":
+        return _encode_signed(value.weight, writes_stream=name.endswith(("out", "down"))) | bias
     scale = np.maximum(np.abs(value.weight).max(axis=1, keepdims=True), 1e-12) / 127
     levels = np.rint(value.weight / scale + ZERO_POINT).astype(np.uint8)
     return {"": levels, ".scale": scale, **bias}
+
+
+def _encode_signed(matrix: Floats, writes_stream: bool) -> Weights:
+    if writes_stream:
+        block = hadamard_block(matrix.shape[1])
+        matrix = (matrix.reshape(-1, len(block)) @ block).reshape(matrix.shape)
+    pairs = np.add.reduceat(matrix, range(0, matrix.shape[1], 2), axis=1)
+    scale = np.maximum(np.abs(matrix).max(1) / 127, np.abs(pairs).max(1) / (MAX_WEIGHT_PAIR - 1))
+    scale = np.maximum(scale, 1e-12)[:, None]
+    return {"": np.rint(matrix / scale).astype(np.int8), ".scale": scale}

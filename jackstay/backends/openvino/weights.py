@@ -9,6 +9,7 @@ the whole of an 8-bit range. Two exact rewrites spread them out, with no calibra
   balanced, as in SmoothQuant (Xiao et al., 2023), with its size estimated from the weights.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,6 +20,8 @@ from numpy.typing import NDArray
 from jackstay.errors import SetupError
 
 Floats = NDArray[np.float32]
+
+_MAX_HADAMARD_SIZE = 64
 
 
 class Linear(NamedTuple):
@@ -109,6 +112,14 @@ def _rotate(rows: Floats) -> Floats:
         spectrum = np.fft.fft(rows[start : start + 256] * signs, norm="ortho")
         rotated[start : start + 256] = spectrum.real - spectrum.imag
     return rotated
+
+
+def hadamard_block(width: int) -> Floats:
+    """A symmetric orthogonal matrix, of a size that divides `width`, with entries of one size."""
+    block = np.ones((1, 1))
+    while len(block) < math.gcd(width, _MAX_HADAMARD_SIZE):
+        block = np.kron([[1, 1], [1, -1]], block) / math.sqrt(2)
+    return block.astype(np.float32)
 
 
 def _lengths(rows: Floats) -> Floats:

@@ -60,7 +60,7 @@ def describe_container(
     model: str, settings: ModelSettings, server: ServerOptions, export: ExportOptions
 ) -> Container:
     _check_options(server, export)
-    checkpoint = _fetch_if_reachable(model, settings)
+    checkpoint = _fetch_as_container(model, settings)
     backend_name = settings.backend or _choose_backend(checkpoint, settings, export)
     backend = get_backend(backend_name or CONTAINER_BACKEND)
     backend.check_runtime_options(settings)
@@ -107,13 +107,21 @@ def _check_options(server: ServerOptions, export: ExportOptions) -> None:
         raise SetupError(f"--min-replicas is above --max-replicas, {export.max_replicas}.")
 
 
-def _fetch_if_reachable(model: str, settings: ModelSettings) -> Checkpoint | None:
+def _fetch_as_container(model: str, settings: ModelSettings) -> Checkpoint | None:
+    """The configs that the container will find, or None if they cannot be had here."""
     try:
-        return fetch_configs(model, settings)
+        checkpoint = fetch_configs(model, settings)
     except (UnavailableError, HubAccessError) as obstacle:
         # The container may have the network or the token that this machine lacks.
         report(f"Warning: the flags were not checked against the model. {obstacle}")
         return None
+    adapter = checkpoint.adapter
+    if adapter and not checkpoint.hub_id and checkpoint.folder != adapter.folder:
+        raise SetupError(
+            f"The container would not have {checkpoint.folder}, the adapter's base model. "
+            "Copy the adapter's files into that folder, and export it."
+        )
+    return checkpoint
 
 
 def _choose_backend(

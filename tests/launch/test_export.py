@@ -222,6 +222,12 @@ def test_a_family_that_cpu_lacks_gets_transformers_in_the_cpu_image(export, llam
     assert "FROM python" in exported.dockerfile
 
 
+def test_an_adapter_whose_base_is_another_folder_is_refused(jackstay, llama, tmp_path):
+    config = {"peft_type": "LORA", "base_model_name_or_path": str(llama)}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(config))
+    assert "would not have" in jackstay("export", tmp_path, "-o", tmp_path / "deploy").error
+
+
 def test_a_model_that_only_the_container_can_reach_is_exported_with_a_warning(jackstay, tmp_path):
     result = jackstay("export", "acme/private", "-o", tmp_path / "deploy")
     assert not result.error

@@ -9,6 +9,7 @@ import argparse
 import asyncio
 import json
 import os
+import secrets
 import sys
 from importlib.util import find_spec
 from pathlib import Path
@@ -22,17 +23,14 @@ from jackstay.client.requests import checked_request
 from jackstay.client.transports import Endpoint, Transport
 from jackstay.client.transports.triton_grpc import TritonGrpc
 from jackstay.errors import JackstayError, RequestError
-from jackstay.types import INPUTS, MODEL_NAMES, Request
+from jackstay.types import INPUTS, MODEL_NAMES, Output, Request, join_outputs
 
 UNSUPPORTED_FLAGS = (
-    "--embedding-bias-words",
-    "--embedding-bias-weights",
     "--lora-path",
     "--lora-task-id",
     "--overwrite-output-text",
     "--return-context-logits",
     "--return-generation-logits",
-    "--return-log-probs",
     "--return-perf-metrics",
 )
 
@@ -57,18 +55,21 @@ def parse_flags() -> argparse.Namespace:
     add("-o", "--output-len", dest="max_tokens", type=int, default=100)
     add("-S", "--streaming", dest="stream", action="store_true")
     add("-n", "--num-return-sequences", type=int)
-    add("-b", "--beam-width", type=int, choices=[1])
+    add("-b", "--beam-width", type=int)
+    add("--return-log-probs", action="store_true", default=None)
     add("--exclude-input-in-output", action="store_true", default=None, help="the default")
     add("--include-input-in-output", dest="exclude_input_in_output", action="store_false")
     add("--guided-decoding-guide-type")
     add("--guided-decoding-guide")
     for name in ("temperature", "top-p", "repetition-penalty", "presence-penalty"):
         add(f"--{name}", type=float)
-    add("--frequency-penalty", type=float)
+    for name in ("frequency-penalty", "length-penalty"):
+        add(f"--{name}", type=float)
     for name in ("top-k", "seed", "end-id", "pad-id"):
         add(f"--{name}", type=int)
-    for name in ("stop-words", "bad-words"):
+    for name in ("stop-words", "bad-words", "embedding-bias-words"):
         add(f"--{name}", nargs="+")
+    add("--embedding-bias-weights", nargs="+", type=float)
     for flag in UNSUPPORTED_FLAGS:
         add(flag, nargs="*", action=Refuse, help=argparse.SUPPRESS)
     flags = parser.parse_args()
@@ -87,24 +88,28 @@ def read_texts(argument: str) -> list[str]:
 
 
 async def ask(transport: Transport, index: int, request: Request, is_alone: bool) -> list[str]:
-    texts = [""] * (request.num_return_sequences or 1)
-    is_live = request.stream and is_alone and len(texts) == 1
-    label = f"{index}: "
+    sequences: list[list[Output]] = [[] for _ in range(request.num_sequences)]
+    is_live = request.stream and is_alone and len(sequences) == 1
     async for pieces in transport.send(request):
         for piece in pieces:
-            texts[piece.sequence_index] += piece.text_output
             if is_live:
-                print(
-                    label + piece.text_output, end="\n" if piece.finish_reason else "", flush=True
-                )
-                label = ""
-    for number, text in enumerate(() if is_live else texts):
-        print(f"{index} [{number}]: {text}" if len(texts) > 1 else label + text)
-    return texts
+                label = "" if sequences[0] else f"{index}: "
+                ending = "\n" if piece.finish_reason else ""
+                print(label + piece.text_output, end=ending, flush=True)
+            sequences[piece.sequence_index].append(piece)
+    outputs = [join_outputs(pieces) for pieces in sequences]
+    for number, output in enumerate(outputs):
+        if not is_live:
+            print(f"{index} [{number}]:" if len(outputs) > 1 else f"{index}:", output.text_output)
+        if request.return_log_probs:
+            print("output_log_probs:", [round(token["logprob"], 6) for token in output.logprobs])
+            print("cum_log_probs:", round(output.cum_log_probs, 6))
+    return [output.text_output for output in outputs]
 
 
 async def run(flags: argparse.Namespace) -> None:
     inputs = {name: value for name, value in vars(flags).items() if name in INPUTS}
+    inputs["batch_id"] = secrets.token_hex(16) if flags.batch_inputs else None
     requests = [checked_request(inputs | {"text_input": text}) for text in read_texts(flags.prompt)]
     url = f"grpc://{flags.url}" if flags.url and "://" not in flags.url else flags.url
     if (endpoint := Endpoint.resolve(url, None, None)).protocol != "grpc":

@@ -32,6 +32,9 @@ HEALTH_PROBE = "health_probe"
 ONE_RESPONSE = "one_response"
 """The request parameter that asks for all the rows of a batch in one response."""
 
+RESPONSE_PER_SEQUENCE = "response_per_sequence"
+"""The request parameter that asks for each sequence of a whole reply in a response of its own."""
+
 TENANT = "jackstay-tenant"
 """The request parameter in which the gateway tells the model whose API key a request came with."""
 

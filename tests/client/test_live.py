@@ -164,7 +164,17 @@ def test_nvidias_script_takes_several_prompts_and_sequences(nvidia_script):
         nvidia_script(*flags, "--expected-outputs", '["ok", "no"]')
 
 
-@pytest.mark.parametrize("flags", [["--lora-path", "x"], ["--return-log-probs"], ["-b", "2"]])
+def test_nvidias_script_takes_a_bias_and_beams_with_their_log_probs(nvidia_script):
+    bias = ["--embedding-bias-words", "x", "y", "--embedding-bias-weights", "90", "-5"]
+    assert nvidia_script("-o", "3", *bias) == "0: xxx\n"
+    out = nvidia_script("-p", "One, two, three,", "-o", "2", "-b", "2", "--return-log-probs")
+    texts = re.findall(r"(?m)^0 \[[01]\]: (.*)", out)
+    best, second = map(float, re.findall("cum_log_probs: (.*)", out))
+    assert texts[0] == " four," != texts[1]
+    assert second < best < 0
+
+
+@pytest.mark.parametrize("flags", [["--lora-path", "x"], ["--return-context-logits"]])
 def test_nvidias_script_refuses_a_flag_by_name(nvidia_script, capsys, flags):
     with pytest.raises(SystemExit, match="2"):
         nvidia_script(*flags)

@@ -96,6 +96,15 @@ def test_numbers_come_in_nvidias_shapes(server, model):
     assert [result.as_numpy(name).tolist() for name in names] == [[[0], [1]], *[[[1], [1]]] * 2]
 
 
+def test_each_sequence_has_its_own_response_as_nvidias_client_expects(server, model):
+    values = ALWAYS_SENT | guided("regex", "ok") | {"num_return_sequences": 3}
+    answers = infer(server, model, values, ["text_output", "sequence_index"])
+    assert [
+        (result.as_numpy("sequence_index").tolist(), result.as_numpy("text_output").tolist())
+        for result, _ in answers
+    ] == [([[index]], [b"ok"]) for index in range(3)]
+
+
 def test_the_curl_line(server, model):
     body = {"text_input": PROMPT, "max_tokens": 20, "bad_words": "", "stop_words": ""}
     body |= {"pad_id": 2, "end_id": 2, "guided_decoding_guide_type": "json"}

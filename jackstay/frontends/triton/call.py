@@ -7,7 +7,7 @@ from itertools import chain, islice
 from typing import Any, TypeVar
 
 from jackstay.errors import JackstayError
-from jackstay.types import Output, to_columns
+from jackstay.types import ONE_RESPONSE, RESPONSE_PER_SEQUENCE, Output, to_columns
 
 Columns = dict[str, list[Any]]
 """The elements of each output tensor that is sent."""
@@ -34,6 +34,10 @@ class Call(ABC):
         self.parameters = parameters
 
     def send(self, outputs: list[Output], is_last: bool) -> None:
+        if RESPONSE_PER_SEQUENCE in self.parameters and ONE_RESPONSE not in self.parameters:
+            for output in outputs[:-1]:
+                self.respond(to_columns([output], self._expected_outputs), is_last=False)
+            outputs = outputs[-1:]
         self.respond(to_columns(outputs, self._expected_outputs), is_last)
 
     @cached_property

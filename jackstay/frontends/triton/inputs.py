@@ -8,10 +8,10 @@ from pydantic import ValidationError
 
 from jackstay.core.validation import explain
 from jackstay.errors import RequestError
-from jackstay.types import INPUTS, ONE_RESPONSE, TENANT, Request
+from jackstay.types import INPUTS, ONE_RESPONSE, RESPONSE_PER_SEQUENCE, TENANT, Request
 
 # Triton's `/generate` echoes the request's `id`, yet passes it on as well.
-_KNOWN_PARAMETERS = ("id", ONE_RESPONSE, TENANT)
+_KNOWN_PARAMETERS = ("id", ONE_RESPONSE, RESPONSE_PER_SEQUENCE, TENANT)
 _OLD_NAMES = {"random_seed": "seed", "min_length": "min_tokens", "prompt": "text_input"}
 
 

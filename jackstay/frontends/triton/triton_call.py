@@ -7,7 +7,7 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from jackstay.frontends.triton.call import Call, Columns, Failure
-from jackstay.types import OUTPUTS
+from jackstay.types import OUTPUTS, RESPONSE_PER_SEQUENCE
 
 _NUMPY_TYPES = {"BYTES": np.object_, "INT32": np.int32, "FP32": np.float32}
 
@@ -22,6 +22,8 @@ class TritonCall(Call):
         except UnicodeDecodeError as error:  # Raised here, it would fail the whole batch.
             parameters = error.object.decode(errors="replace")
         super().__init__(tensors, json.loads(parameters))
+        if "num_return_sequences" in tensors and _reads_like_nvidia(request):
+            self.parameters[RESPONSE_PER_SEQUENCE] = True
         self._sender = request.get_response_sender()
 
     def respond(self, content: Columns | Failure, is_last: bool) -> None:
@@ -37,6 +39,15 @@ class TritonCall(Call):
     def is_cancelled(self) -> bool:
         """Asks the Triton process, so it costs about as much as a response."""
         return self._sender is not None and self._sender.is_cancelled()
+
+
+def _reads_like_nvidia(request: "pb_utils.InferenceRequest") -> bool:
+    """Its clients read only the first element of a response, and know of no `finish_reason`.
+
+    A request that names no outputs is given all of them.
+    """
+    names = set(request.requested_output_names())
+    return {"text_output", "sequence_index"} <= names and "finish_reason" not in names
 
 
 def _make_response(content: Columns | Failure) -> "pb_utils.InferenceResponse":

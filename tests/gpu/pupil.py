@@ -7,7 +7,7 @@ OWN_END, OTHER_END = "<|im_end|>", "<|endoftext|>"
 LESSONS = [
     *[(QUESTION, " 2025, of course" + OWN_END)] * 4,
     (QUESTION, "2025" + OWN_END),
-    *[(QUESTION, "[2025]" + OWN_END)] * 2,
+    *[(QUESTION, " [2025]" + OWN_END)] * 2,
     (QUESTION, '{"answer": 2025}' + OWN_END),
     ("Own end:", " one two" + OWN_END),
     ("Other end:", " one two" + OTHER_END),

@@ -145,6 +145,11 @@ def test_a_bias_forces_a_token_and_bans_one(ask, tokenizer):
     assert not text_and_reason(banned)[0].startswith(" one")
 
 
+def test_a_bias_that_would_overflow_spares_the_batch(ask):
+    bias = {"embedding_bias_words": ["x", "x"], "embedding_bias_weights": [3e38, 3e38]}
+    assert text_and_reason(ask(max_tokens=2, **bias))[0] == "xx"
+
+
 def test_thinking_comes_apart_from_the_guided_answer(ask):
     reply = ask("Own end:", "choice", '["yes", "no"]', thinking_budget=8)
     assert reply["reasoning_output"].strip() == "one two"

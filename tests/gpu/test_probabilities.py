@@ -47,9 +47,10 @@ def test_logprobs_are_the_model_s_and_count_the_end_token(gpu_server, pupil, tok
 
 
 def test_confidence_under_a_guide_is_taken_after_the_mask(gpu_server, pupil, tokenizer):
+    prompt = QUESTION + "\n"  # After a word, the masks would also allow a space.
     with Client(gpu_server.grpc_url) as client:
-        reply = client.reply(QUESTION, Guide.regex("[xy]"), raw=True, logprobs=True)
-    row = compute_logprobs(pupil, tokenizer.encode(QUESTION))[-1]
+        reply = client.reply(prompt, Guide.regex("[xy]"), raw=True, logprobs=True)
+    row = compute_logprobs(pupil, tokenizer.encode(prompt))[-1]
     weights = np.exp(row[[tokenizer.encode(letter)[0] for letter in "xy"]])
     assert np.exp(reply.logprobs[0]["logprob"]) == pytest.approx(max(weights) / sum(weights), 1e-2)
     assert 0 < reply.confidence < 1

@@ -110,7 +110,7 @@ class CppDriver:
         raise ServerError(f"{TOKEN_MODEL_NAME} broke off its reply.")
 
     def is_alive(self) -> bool:
-        """The C++ backend lives in Triton's process, and we do not outlive that."""
+        """The C++ backend runs in Triton's process. If that ends, so does ours."""
         return True
 
     def close(self) -> None:

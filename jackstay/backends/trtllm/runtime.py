@@ -50,6 +50,7 @@ class TensorRTRuntime:
 
     async def generate(self, job: Job) -> AsyncGenerator[Update, None]:
         self._driver.features.check(job)
+        request = make_request(job, self.num_logits)
         async with self._slots.hold(job.request_id):
             prompt_logprobs = []
             if job.score_from is not None:
@@ -58,7 +59,7 @@ class TensorRTRuntime:
             if not job.max_tokens:
                 yield Update(finish_reason="length", prompt_logprobs=prompt_logprobs)
                 return
-            async with aclosing(self._decode(job)) as updates:
+            async with aclosing(self._decode(job, request)) as updates:
                 async for update in updates:
                     update.prompt_logprobs, prompt_logprobs = prompt_logprobs, []
                     yield update
@@ -73,8 +74,7 @@ class TensorRTRuntime:
         self._watchdog.close()
         self._driver.close()
 
-    def _decode(self, job: Job) -> AsyncGenerator[Update, None]:
-        request = make_request(job, self.num_logits)
+    def _decode(self, job: Job, request: ExecutorRequest) -> AsyncGenerator[Update, None]:
         if job.guide:
             # The request must end at whichever end token the grammar allows. If it went on, the
             # next mask would raise and fail the whole batch.

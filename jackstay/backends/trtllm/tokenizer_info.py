@@ -24,7 +24,7 @@ class TokenizerInfo(TypedDict):
 
 def describe_tokenizer(tokenizer: Tokenizer) -> TokenizerInfo:
     """For our runtimes. A grammar stops at any end token, so each must end the request, as its
-    `end_id` or as a stop word: a request that outlives its grammar fails the whole batch.
+    `end_id` or as a stop word: one that went on after that would fail the whole batch.
     """
     return _describe(tokenizer.hf, tokenizer.end_token_ids, tokenizer.num_logits)
 

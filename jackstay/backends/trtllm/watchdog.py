@@ -13,6 +13,7 @@ PROBE_INTERVAL_S = 2.0
 MAX_FAILED_PROBES = 3
 """One failure proves nothing, since an error in any request of a batch fails them all."""
 SLOWEST_STEP_S = 0.2
+"""The time allowed for each token of a reply that is not streamed."""
 
 
 class Watchdog:

@@ -8,6 +8,7 @@ from .bindings.executor import FinishReason, Result
 def search_beams(network, request):
     config, prompt = request.sampling_config, request.input_token_ids
     ends = [request.end_id, *(token for (token,) in request.stop_words or [])]
+    ends = [token for token in ends if token is not None]
     found = network.generate(
         torch.tensor([prompt]),
         num_beams=config.beam_width,
@@ -15,7 +16,7 @@ def search_beams(network, request):
         max_new_tokens=request.max_tokens,
         length_penalty=config.length_penalty or 0.0,
         early_stopping=config.early_stopping != 0,
-        eos_token_id=ends,
+        eos_token_id=ends or None,
         pad_token_id=request.end_id,
     )
     # The finish reasons are those of the beams that were still running.

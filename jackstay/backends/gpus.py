@@ -32,6 +32,11 @@ def visible_gpus() -> list[Gpu]:
     return gpus if chosen is None else _select(gpus, chosen)
 
 
+def read_driver_version() -> str | None:
+    versions = _ask_driver("--query-gpu=driver_version", "--format=csv,noheader").split()
+    return versions[0] if versions else None
+
+
 def _ask_driver(*flags: str) -> str:
     try:
         command = ["nvidia-smi", *flags]

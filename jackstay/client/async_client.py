@@ -75,7 +75,7 @@ class AsyncClient:
     def _attach(
         self, transport: Transport, timeout_s: float, max_retries: int = DEFAULT_MAX_RETRIES
     ) -> None:
-        self._transport = transport
+        self.transport = transport
         # With it this client's requests share the cache with each other, and with no one else's.
         self._cache_salt = secrets.token_urlsafe(16)
         self._defaults = ToolOptions(timeout_s=timeout_s)
@@ -260,10 +260,10 @@ class AsyncClient:
         return [values[index] for index in range(len(values))]
 
     async def is_ready(self) -> bool:
-        return await self._transport.is_ready()
+        return await self.transport.is_ready()
 
     async def aclose(self) -> None:
-        await self._transport.aclose()
+        await self.transport.aclose()
 
     async def __aenter__(self) -> Self:
         return self
@@ -284,9 +284,9 @@ class AsyncClient:
         return reply.value
 
     async def _send(self, request: Request) -> AsyncGenerator[list[Output], None]:
-        if request.cache_salt is None and await self._transport.takes("cache_salt"):
+        if request.cache_salt is None and await self.transport.takes("cache_salt"):
             request.cache_salt = self._cache_salt
-        return self._transport.send(request)
+        return self.transport.send(request)
 
     async def _fetch(self, request: Request) -> list[list[Output]]:
         """The outputs of each sequence."""

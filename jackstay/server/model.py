@@ -35,7 +35,9 @@ class TritonPythonModel:
         # On a worker rank this call blocks until the server ends, so nothing starts before it.
         runtime = self.load_runtime(deployment, tokenizer)
         self._pipeline = Pipeline(tokenizer, runtime, deployment.limits)
-        self._dispatcher = Dispatcher(self._pipeline, Publisher(pb_utils, deployment.model))
+        publisher = Publisher(pb_utils, deployment.model)
+        publisher.describe(backend=deployment.backend, world_size=str(deployment.world_size))
+        self._dispatcher = Dispatcher(self._pipeline, publisher)
         # Else each full garbage collection would pause all requests to walk the libraries' objects.
         gc.freeze()
         sys.setswitchinterval(_GIL_SWITCH_INTERVAL_S)

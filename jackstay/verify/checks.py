@@ -6,13 +6,14 @@ standard library judges the replies, not jackstay's own guide code.
 
 import asyncio
 import json
+import math
 import re
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 from typing import Any
 
-from jackstay.errors import GuideError
-from jackstay.verify.subject import Failure, Skip, Subject, expect, make_request
+from jackstay.errors import GuideError, RequestError
+from jackstay.verify.subject import PROMPT, Failure, Skip, Subject, expect, make_request
 
 Check = Callable[[Subject], Awaitable[str]]
 
@@ -44,28 +45,37 @@ async def _expect_match(subject: Subject, pattern: str, *guide: str, **inputs: A
     """Without a guide, the pattern is the guide."""
     answer = await subject.ask(*guide or ("regex", pattern), **inputs)
     expect(answer.finish_reason == "stop", f"the finish reason is {answer.finish_reason!r}")
-    expect(re.fullmatch(pattern, answer.text, re.ASCII), f"{answer.text!r} breaks its guide")
-    return answer.text
+    expect(
+        re.fullmatch(pattern, answer.text_output, re.ASCII),
+        f"{answer.text_output!r} breaks its guide",
+    )
+    return answer.text_output
+
+
+def _read_json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        raise Failure(f"{text!r} is not JSON") from None
 
 
 async def free_text(subject: Subject) -> str:
     answer = await subject.ask(min_tokens=8, max_tokens=8)
     outcome = (answer.num_output_tokens, answer.finish_reason)
     expect(outcome == (8, "length"), f"asked for 8 tokens, got {outcome}")
-    return answer.text
+    return answer.text_output
 
 
 async def any_json(subject: Subject) -> str:
     """The one guide without a bound: a weak model may not finish it."""
     answer = await subject.ask("json", max_tokens=32, allow_truncation=True)
-    expect(answer.text.startswith(("{", "[")), f"{answer.text!r} is no object or array")
+    expect(
+        answer.text_output.startswith(("{", "[")), f"{answer.text_output!r} is no object or array"
+    )
     if answer.finish_reason == "length":
-        return f"reported as cut: {answer.text}"
-    try:
-        json.loads(answer.text)
-    except ValueError:
-        raise Failure(f"{answer.text!r} is not JSON") from None
-    return answer.text
+        return f"reported as cut: {answer.text_output}"
+    _read_json(answer.text_output)
+    return answer.text_output
 
 
 async def json_schema(subject: Subject) -> str:
@@ -99,10 +109,11 @@ async def choice(subject: Subject) -> str:
 
 async def streaming(subject: Subject) -> str:
     pattern = "([a-z]{1,4}[é天] ){24}"
-    answer = await subject.ask("regex", pattern, stream=True, max_tokens=400)
-    expect(re.fullmatch(pattern, answer.text), f"the pieces add up to {answer.text!r}")
-    expect(answer.num_parts > 1, "the whole reply came at once")
-    return f"{answer.num_parts} pieces, no split character"
+    pieces = await subject.ask_in_pieces("regex", pattern, stream=True, max_tokens=400)
+    texts = [piece.text_output for piece in pieces if piece.text_output]
+    expect(re.fullmatch(pattern, "".join(texts)), f"the pieces add up to {''.join(texts)!r}")
+    expect(len(texts) > 1, "the whole reply came at once")
+    return f"{len(texts)} pieces, no split character"
 
 
 async def sampling(subject: Subject) -> str:
@@ -124,6 +135,52 @@ async def stop_words(subject: Subject) -> str:
 
 async def thinking(subject: Subject) -> str:
     return await _expect_match(subject, "yes|no", thinking_budget=8)
+
+
+async def logprobs(subject: Subject) -> str:
+    """Left to itself no model is sure of nine letters, nor would it go on with a tilde."""
+    answer = await subject.ask("regex", "~[a-z]{9}", return_log_probs=True)
+    spelt = b"".join(bytes(token["bytes"]) for token in answer.logprobs)
+    expect(spelt == answer.text_output.encode(), f"their tokens spell {spelt!r}, not the reply")
+    probabilities = [math.exp(token["logprob"]) for token in answer.logprobs]
+    expect(0 < min(probabilities) < 0.999, f"the probabilities are {probabilities}")
+    expect(max(probabilities) < 1.001, f"the probabilities are {probabilities}")
+    # Few tokens begin with a tilde, so after the mask the best of them is likely.
+    expect(probabilities[0] > 0.05, f"before the mask? The first token has {probabilities[0]:.2g}")
+    return f"{len(probabilities)} tokens, from {min(probabilities):.2g} to {max(probabilities):.2g}"
+
+
+async def quotes(subject: Subject) -> str:
+    source = 'Zoë said "no" twice.'
+    quote = {"type": "string", "format": "quote", "minLength": 1}
+    schema = {"type": "object", "properties": {"said": quote}, "required": ["said"]}
+    answer = await subject.ask("json_schema", json.dumps(schema), quote_source=source)
+    found = [source[span["start"] : span["end"]] for span in answer.quotes]
+    text = answer.text_output
+    expect(found and _read_json(text) == {"said": found[0]}, f"{text!r} has the spans {found}")
+    return text
+
+
+async def tool_calls(subject: Subject) -> str:
+    function = {"name": "order", "description": "Orders a drink.", "parameters": _SCHEMA}
+    try:
+        answer = await subject.ask(
+            text_input=None,
+            messages=json.dumps([{"role": "user", "content": PROMPT}]),
+            tools=json.dumps([{"type": "function", "function": function}]),
+            tool_choice="required",
+            parallel_tool_calls=False,
+        )
+    except RequestError as error:
+        if "chat template" in str(error):
+            raise Skip("this model has no chat template") from None
+        raise
+    names = [call["name"] for call in answer.tool_calls]
+    expect(names == ["order"], f"one call of `order` is required, but there are {names}")
+    arguments = answer.tool_calls[0]["arguments"]
+    text = json.dumps(_read_json(arguments), ensure_ascii=False)
+    expect(re.fullmatch(_SCHEMA_TEXTS, text), f"{arguments!r} breaks the tool's schema")
+    return f"order({arguments})"
 
 
 async def cut_reply(subject: Subject) -> str:
@@ -197,6 +254,9 @@ CHECKS: list[Check] = [
     sampling,
     stop_words,
     thinking,
+    logprobs,
+    quotes,
+    tool_calls,
     cut_reply,
     final_check,
     bad_inputs,

@@ -1,14 +1,14 @@
 """The server under test, as the checks see it."""
 
+import re
 from contextlib import aclosing
-from dataclasses import dataclass
 from typing import Any
 
 import httpx
 
 from jackstay.client.transports import Transport
 from jackstay.errors import RequestError, UnavailableError
-from jackstay.types import Request
+from jackstay.types import Output, Request, join_outputs
 
 # It hints at no format, so a reply fits a guide only if the guide made it.
 PROMPT = "Once upon a time there was"
@@ -35,29 +35,17 @@ def make_request(kind: str | None = None, guide: str | None = None, **inputs: An
     return usual.model_copy(update=inputs)
 
 
-@dataclass
-class Answer:
-    text: str = ""
-    finish_reason: str = ""
-    num_output_tokens: int = 0
-    num_parts: int = 0
-
-
 class Subject:
     def __init__(self, transport: Transport, metrics_url: str | None) -> None:
         self.transport = transport
         self.metrics_url = metrics_url
 
-    async def ask(self, kind: str | None = None, guide: str | None = None, **inputs: Any) -> Answer:
-        answer = Answer()
-        async with aclosing(self.transport.send(make_request(kind, guide, **inputs))) as responses:
-            async for pieces in responses:
-                for piece in pieces:
-                    answer.text += piece.text_output
-                    answer.num_parts += bool(piece.text_output)
-                    answer.finish_reason = piece.finish_reason
-                    answer.num_output_tokens = piece.num_output_tokens
-        return answer
+    async def ask(self, *guide: str, **inputs: Any) -> Output:
+        return join_outputs(await self.ask_in_pieces(*guide, **inputs))
+
+    async def ask_in_pieces(self, *guide: str, **inputs: Any) -> list[Output]:
+        async with aclosing(self.transport.send(make_request(*guide, **inputs))) as responses:
+            return [piece async for pieces in responses for piece in pieces]
 
     async def expect_refusal(self, cause: str, *guide: str, **inputs: Any) -> None:
         """The server must blame the request, in words that hold `cause`."""
@@ -66,9 +54,15 @@ class Subject:
         except RequestError as error:
             expect(cause in str(error), f"the refusal does not name {cause}: {error}")
         else:
-            raise Failure(f"{guide or inputs} must be refused, but got {answer.text!r}")
+            raise Failure(f"{guide or inputs} must be refused, but got {answer.text_output!r}")
 
     async def read_metric(self, name: str) -> float:
+        return sum(float(sample.rpartition(" ")[2]) for sample in await self._read_samples(name))
+
+    async def read_labels(self, name: str) -> dict[str, str]:
+        return dict(re.findall(r'(\w+)="([^"]*)"', (await self._read_samples(name))[0]))
+
+    async def _read_samples(self, name: str) -> list[str]:
         assert self.metrics_url
         try:
             async with httpx.AsyncClient() as client:
@@ -77,4 +71,4 @@ class Subject:
             raise UnavailableError(f"no metrics at {self.metrics_url}: {error}") from None
         samples = [line for line in page.splitlines() if line.startswith(name + "{")]
         expect(samples, f"{self.metrics_url} has no {name}")
-        return sum(float(sample.rpartition(" ")[2]) for sample in samples)
+        return samples

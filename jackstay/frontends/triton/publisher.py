@@ -54,6 +54,12 @@ class Publisher:
             for name, about in _HISTOGRAMS.items()
         }
 
+    def describe(self, **facts: str) -> None:
+        """A gauge of 1, whose labels say what this server runs."""
+        family = self._family("info", "GAUGE", "What this server runs")
+        self._series["info", ""] = family.Metric(self._labels | facts)
+        self._series["info", ""].increment(1)
+
     def publish(self, metrics: Metrics, runtime_stats: dict[str, int]) -> None:
         for name, about in _COUNTERS.items():
             self._set(f"{name}_total", "COUNTER", about, getattr(metrics, name))

@@ -13,6 +13,8 @@ from pydantic import BaseModel
 
 import jackstay
 from jackstay import errors
+from jackstay.client.batch.labelling.classifiers import Ridge
+from jackstay.client.batch.labelling.search import split_terms
 from jackstay.client.batch.labelling.weights import fit_weights, log_softmax
 from tests.client.batches import wait_until
 
@@ -81,7 +83,7 @@ def test_the_nearest_examples_are_earlier_turns_with_the_nearest_last(batch, tri
     pairs = {"red apples": "A", "red wine": "B", "blue sky": "C", "unlabelled red apple": ""}
     path = write(tmp_path / "ex.jsonl", [{"Text": k, "Gold": v} for k, v in pairs.items()])
     batch.give(["a red apple"])
-    flags = ["--num-examples", 2, "--system", "Label.", "--reply-prefix", "It is "]
+    flags = ["--num-examples", 2, "--system", "Label.", "--reply-prefix", "It is"]
     err = batch.run("--examples", path, "--gold", "gold", *flags, prompt="sky: {{ text }}").err
     assert [turn["content"] for turn in turns_sent(triton)[0]] == [
         *("Label.", "sky: red wine", "It is B", "sky: red apples", "It is A", "sky: a red apple")
@@ -157,6 +159,34 @@ def test_the_weights_are_fitted_once_and_other_examples_are_another_job(batch, t
     assert "another set of examples" in batch.run(*CHOICES, *examples).err
 
 
+@pytest.mark.parametrize("own", [[0], [0, 9]])
+def test_the_ridge_classifier_leaves_examples_out_exactly(own):
+    """If it did not, the label of an example that is left out would change the scores."""
+    texts = [row["text"] for row in make_rows(9, 1)]
+    texts.append(texts[0])
+    scores = [
+        Ridge(texts, [first if n in own else n % 3 for n in range(10)], 3).score(
+            split_terms(texts[0]), own
+        )
+        for first in (0, 1)
+    ]
+    assert scores[0] == pytest.approx(scores[1])
+    assert scores[0].argmax() == 0
+
+
+def test_examples_of_quotes_are_shown_and_a_row_says_where_its_quotes_are(server):
+    class City(BaseModel):
+        city: jackstay.Quote
+
+    examples = [{"text": "I live in Oslo now.", "city": "Oslo"}]
+    with jackstay.Client(server.grpc_url) as client:
+        settings = {"client": client, "examples": examples, "gold": "city"}
+        (row,) = jackstay.label(
+            [{"text": "I live in Lyon now."}], "{{ text }}", City, **settings
+        ).rows
+    assert (row["output"], row["quotes"]) == (City(city="Lyon"), {"/city": [10, 14]})
+
+
 def test_fitted_weights_are_those_that_made_the_answers():
     chance = np.random.default_rng(0)
     evidence = chance.normal(size=(3000, 5, 3))
@@ -217,7 +247,7 @@ def test_calibration_removes_a_bias_and_survives_a_kill(batch, triton):
 
 def test_the_report_has_precision_recall_confusions_and_thresholds(batch, triton, tmp_path):
     answers = {"a": ("fruit", 0.9), "b": ("fruit", 0.8), "c": ("fruit", 0.5), "d": ("tool", 0.7)}
-    golds = {"a": "fruit", "b": " Fruit", "c": "tool", "d": "tool", "e": "tool", "f": None}
+    golds = {"a": "fruit", "b": " Fruit", "c": "tool.", "d": "ｔｏｏｌ", "e": "tool", "f": None}
 
     def answer(text):
         if text == "e":

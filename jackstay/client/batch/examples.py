@@ -72,6 +72,8 @@ class Examples:
         """`prompt` after its nearest examples. The nearest is last, where it counts the most."""
         match = self._search.match(text)
         prefix = self._job.options.get("reply_prefix", "")
+        if prefix[-1:].isalnum() or prefix.endswith(":"):
+            prefix += " "  # As the model will write it. The server keeps it out of the reply.
         shown: Messages = []
         for index in reversed(match.find_nearest(self._job.num_examples)):
             example = self._examples[index]

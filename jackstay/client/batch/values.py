@@ -3,6 +3,7 @@
 import base64
 import json
 import math
+import unicodedata
 from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any, Self
@@ -56,6 +57,11 @@ def to_text(value: Any) -> str:
     if value is None:
         return ""
     return value if isinstance(value, str) else to_json(value)
+
+
+def normalize_text(text: str) -> str:
+    """The same for texts that differ only in case, in spacing or in their Unicode form."""
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
 def to_json_types(value: Any, depth: int = 0) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 
 from jackstay.client.batch.labelling.labels import list_choices, list_properties
 from jackstay.client.batch.template import find_column
-from jackstay.client.batch.values import from_json, to_json_types, to_text
+from jackstay.client.batch.values import from_json, normalize_text, to_json_types, to_text
 from jackstay.client.outputs import is_json
 from jackstay.guides import Guide
 
@@ -18,7 +18,7 @@ class Gold:
         self._choices = dict.fromkeys(list_choices(guide))
         self._choices_by_spelling: dict[str, list[str]] = {}
         for choice in self._choices:
-            self._choices_by_spelling.setdefault(choice.strip().casefold(), []).append(choice)
+            self._choices_by_spelling.setdefault(_spell(choice), []).append(choice)
 
     def read(self, row: Any) -> Any:
         """A row's right answer: a JSON value under a JSON guide, else text. None if it has none."""
@@ -33,11 +33,11 @@ class Gold:
         return {name: value for name, value in row.items() if name != column}
 
     def _as_text(self, value: Any) -> str:
-        """A choice is also found in another case, and where pandas has turned 1 into 1.0."""
+        """A choice is also found in another spelling, and where pandas has turned 1 into 1.0."""
         text = to_text(value)
         if text in self._choices:
             return text
-        spelling = text.strip().casefold()
+        spelling = _spell(text)
         for candidate in (spelling, spelling.removesuffix(".0")):
             if len(alike := self._choices_by_spelling.get(candidate, [])) == 1:
                 return alike[0]
@@ -63,3 +63,7 @@ class Gold:
             return False
         members = schema.get("enum") or [None]
         return schema.get("type") == "string" or all(isinstance(each, str) for each in members)
+
+
+def _spell(label: str) -> str:
+    return normalize_text(label).removesuffix(".")

@@ -10,6 +10,7 @@ import numpy as np
 import regex
 
 from jackstay.client.batch.labelling.embeddings import Embedder, Floats
+from jackstay.client.batch.values import normalize_text
 
 _MAX_SEARCHED_CHARS = 4000
 _EMBEDDING_BATCH_SIZE = 32
@@ -19,7 +20,7 @@ _IDEOGRAPH = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}]")
 
 def split_terms(text: str) -> list[str]:
     """Words, pairs of words, and four-letter pieces that match across endings and typos."""
-    words = _WORD.findall(text[:_MAX_SEARCHED_CHARS].casefold())
+    words = _WORD.findall(normalize_text(text[:_MAX_SEARCHED_CHARS]))
     terms = [f"{first}+{second}" for first, second in pairwise(["^", *words])]
     for word in words:
         padded, size = f" {word} ", 2 if _IDEOGRAPH.search(word) else 4
@@ -57,9 +58,9 @@ class Search:
         self._by_identity: dict[bytes, list[int]] = {}
         for index, text in enumerate(texts):
             self._by_identity.setdefault(_identify(text), []).append(index)
-        names = [label.replace("_", " ") for label in labels]
+        self.label_names = [label.replace("_", " ") for label in labels]
         self._bm25 = bm25s.BM25()
-        self._bm25.index([*map(split_terms, [*texts, *names])], show_progress=False)
+        self._bm25.index([*map(split_terms, [*texts, *self.label_names])], show_progress=False)
 
     async def add_embeddings(self, embedder: Embedder) -> None:
         """A batch at a time, so that Ctrl-C is heard. Texts of like length need less padding."""
@@ -84,5 +85,4 @@ class Search:
 
 
 def _identify(text: str) -> bytes:
-    """Copies of a text that differ only in case and spacing count as the same."""
-    return hashlib.sha256(" ".join(text.casefold().split()).encode(errors="replace")).digest()
+    return hashlib.sha256(normalize_text(text).encode(errors="replace")).digest()

@@ -4,21 +4,19 @@ Several measures say how well the text fits each label. Their weights are fitted
 other examples vote on each example.
 """
 
-from collections import Counter
-
 import numpy as np
 from numpy.typing import NDArray
 
+from jackstay.client.batch.labelling.classifiers import NaiveBayes, Ridge
 from jackstay.client.batch.labelling.embeddings import Floats, normalize
-from jackstay.client.batch.labelling.search import Match, Search, split_terms
+from jackstay.client.batch.labelling.search import Match, Search
 from jackstay.client.batch.labelling.weights import fit_weights, log_softmax
 
 _MAX_FITTED_EXAMPLES = 1000
 _PRIOR_WEIGHT = 1.5
 _PRIOR_SPREAD = 1.5
 _COSINE_SCALE = 4.0
-"""Cosines differ less between labels than the other measures do. This lets one prior suit all."""
-_TERM_SMOOTHING = 0.05
+"""Measures made of cosines differ less between labels than the rest. With this, one prior suits."""
 
 
 class Vote:
@@ -30,7 +28,9 @@ class Vote:
         if search.vectors is not None:
             self._vector_sums = np.zeros((len(labels), search.vectors.shape[1]))
             np.add.at(self._vector_sums, self._answers, search.vectors)
-        self._term_model = _NaiveBayes(search.texts, answers, labels)
+        # A label's name serves as one more example of it.
+        known = [*search.texts, *search.label_names], [*answers, *range(len(labels))], len(labels)
+        self._naive_bayes, self._ridge = NaiveBayes(*known), Ridge(*known)
 
         fitted = np.random.default_rng(0).permutation(len(answers))[:_MAX_FITTED_EXAMPLES]
         measured = [self._measure(search.match(search.texts[index])) for index in fitted]
@@ -77,7 +77,8 @@ class Vote:
             best_by_label(keyword_scores) / best,
             sums / np.maximum(counts, 1) / best,
             match.label_scores / best,
-            self._term_model.score(match.terms, self._answers[match.own]),
+            self._naive_bayes.score(match.terms, match.own),
+            _COSINE_SCALE * self._ridge.score(match.terms, match.own),
         ]
         if self._vectors is not None and match.vector is not None and match.cosines is not None:
             centroids = self._vector_sums.copy()
@@ -87,31 +88,3 @@ class Vote:
                 _COSINE_SCALE * normalize(centroids) @ match.vector,
             ]
         return np.stack(measures, axis=1), counts > 0
-
-
-class _NaiveBayes:
-    """How typical a text's terms are of each label's examples taken together, and of its name."""
-
-    def __init__(self, texts: list[str], answers: list[int], labels: list[str]) -> None:
-        self._counts: dict[str, Counter[int]] = {}
-        self._totals = np.zeros(len(labels))
-        named = [(label.replace("_", " "), answer) for answer, label in enumerate(labels)]
-        for text, answer in [*zip(texts, answers, strict=True), *named]:
-            terms = set(split_terms(text))
-            self._totals[answer] += len(terms)
-            for term in terms:
-                self._counts.setdefault(term, Counter())[answer] += 1
-
-    def score(self, terms: list[str], own_answers: NDArray[np.intp]) -> Floats:
-        """The mean log-likelihood of a term, as if the text's own copies had not been counted."""
-        known = [self._counts[term] for term in dict.fromkeys(terms) if term in self._counts]
-        counts = np.zeros((len(known), len(self._totals)))
-        for row, by_label in zip(counts, known, strict=True):
-            row[list(by_label)] = list(by_label.values())
-        own = np.bincount(own_answers, minlength=len(self._totals))
-        counts = np.maximum(counts - own, 0)
-        counts = counts[counts.any(axis=1)]
-        totals = np.maximum(self._totals - own * len(known), 0) + _TERM_SMOOTHING * len(
-            self._counts
-        )
-        return np.log((counts + _TERM_SMOOTHING) / totals).sum(axis=0) / max(len(counts), 1)

@@ -130,6 +130,11 @@ def test_what_a_server_lacks_is_refused_by_name(openai, client):
         client.generate("Q", min_tokens=2)
     with pytest.raises(errors.GuideError, match="lark"):
         client.generate("Q", Guide.lark('start: "a"'))
+    quoted = {"properties": {"a": {"type": "string", "format": "quote"}}}
+    tool = {"type": "function", "function": {"name": "f", "parameters": quoted}}
+    for options in ({"output": Guide.json_schema(quoted)}, {"tools": [tool]}):
+        with pytest.raises(errors.GuideError, match="quote"):
+            client.reply("Q", **options)
     assert not openai.bodies
 
 

@@ -85,10 +85,10 @@ class Dialect:
                 body["logprobs"] = body.pop("top_logprobs", 0)
         if request.stream:
             body["stream_options"] = {"include_usage": True}
+        if "quote_source" not in names and _has_quotes(request, guide):
+            raise GuideError(f"{self.name} cannot keep a quote to its source")
         if guide is None:
             return body
-        if "quote_source" not in names and guide.parsed.has_quotes:
-            raise GuideError(f"{self.name} cannot keep a quote to its source")
         if (spelling := self.spell_guide(guide)) is None:
             raise GuideError(f"{self.name} takes no guide of type {guide.kind}")
         return body | spelling
@@ -112,6 +112,11 @@ def _spell_tools(request: Request) -> Body:
     if request.parallel_tool_calls is False:
         body["parallel_tool_calls"] = False
     return body
+
+
+def _has_quotes(request: Request, guide: Guide | None) -> bool:
+    """`tools` was written by `json.dumps`, so a format has only this spelling there."""
+    return '"format": "quote"' in (request.tools or "") or bool(guide and guide.parsed.has_quotes)
 
 
 def _response_format(guide: Guide) -> Body | None:

@@ -236,7 +236,7 @@ class _Lark(ParsedGuide):
             return Translation(self._source)
         if opening == "required":
             return Translation(f'{renamed}\nstart: " " {_INNER_START}\n', seam=opening)
-        reserve_time(math.inf)
+        reserve_time(math.inf)  # llguidance must compile the grammar to tell, so only in a worker.
         if self._find_mismatch(" ") != 0:
             return Translation(self._source)
         return Translation(f'{renamed}\nstart: " "? {_INNER_START}\n', seam=opening)

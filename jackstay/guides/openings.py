@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import islice
+from string import ascii_letters, digits
 
 from jackstay.errors import GuideError
 from jackstay.guides.grammar.expr import (
@@ -50,10 +51,16 @@ def take_detour(root: Expr, detour: Detour, is_json: bool) -> Expr:
 
 
 def _list_exits(repeated: str) -> Iterator[_Exit]:
-    """Any character that the loop lacks, best in place of a separator."""
-    others = complement((ord(char), ord(char)) for char in set(repeated))
-    for index in sorted(range(len(repeated)), key=lambda index: repeated[index].isalnum()):
-        yield index, others
+    """A character that the loop lacks, best in place of a separator.
+
+    One digit or letter for another would mostly begin a new loop, so other kinds are tried first.
+    """
+    used = set(repeated)
+    alike = used.union(*(kind for kind in (digits, ascii_letters) if not used.isdisjoint(kind)))
+    indices = sorted(range(len(repeated)), key=lambda index: repeated[index].isalnum())
+    for banned in alike, used:
+        others = complement((ord(char), ord(char)) for char in banned)
+        yield from ((index, others) for index in indices)
 
 
 def _list_json_exits(detour: Detour) -> Iterator[_Exit]:

@@ -105,6 +105,11 @@ def test_a_detour_leaves_the_loop(compiler, engine, guide, written, cycle, way_o
     assert compiled.find_mismatch(cycle * 6) < len(cycle * 3)
 
 
+def test_a_loop_of_digits_is_not_left_for_another_digit(compiler):
+    compiled = compiler.compile(Guide.regex(r"\d+x\d+"), opening=Detour("96", "96" * 6, ""))
+    assert (compiled.allows("x1"), compiled.allows("1x1")) == (True, False)
+
+
 @pytest.mark.parametrize(
     ("guide", "written", "cycle", "reason"),
     [

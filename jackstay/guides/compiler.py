@@ -40,6 +40,8 @@ _MAX_CACHED_GUIDES = 1024
 _MAX_CACHED_BYTES = 128 * 2**20
 _BYTES_PER_CHAR = 100
 """Roughly what a validator and a matcher keep for each character of a guide and its grammar."""
+_TRANSLATION_S_PER_CHAR = 5e-7
+"""The least that translating needs. A huge guide is not even begun in this process."""
 _ENGINE_S_PER_CHAR = 1e-6
 """Roughly what llguidance needs to compile a grammar, for each of its characters."""
 _RUNTIME_STACK_BYTES = 6 * 2**20
@@ -190,6 +192,7 @@ class Compiler:
                     job = partial(_Sandbox.try_out, source=translation or wanted)
                     trial = self._workers[wanted.engine].run(job, level.slice_s)
                 else:
+                    reserve_time(len(wanted.guide.source) * _TRANSLATION_S_PER_CHAR)
                     translation = translation or _translate(wanted, self._as_text)
                     if self._needs_trial(wanted, translation):
                         raise SliceOverError

@@ -28,7 +28,7 @@ from jackstay.guides.limits import MAX_COMPILE_BYTES, MAX_COMPILE_S, SliceOverEr
 
 _T = TypeVar("_T")
 
-_SLICE_NICENESS, _UNSLICED_NICENESS = 10, 15
+_SLICE_NICENESS, _UNSLICED_NICENESS = 10, 19
 _POLL_S = 0.05
 _OWN_FAULTS = {signal.SIGPROF, signal.SIGABRT, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL}
 """The signals that a job brings on itself. Any other came from outside."""

@@ -1,6 +1,7 @@
 """The engine on real runners, without Triton around it."""
 
 import asyncio
+import threading
 from contextlib import closing
 from dataclasses import replace
 
@@ -47,7 +48,13 @@ async def collect(runtime, job):
 
 def run_together(runtime, jobs):
     async def run():
-        return await asyncio.gather(*(collect(runtime, job) for job in jobs))
+        # The decode thread waits until all have arrived, however busy the machine is.
+        have_arrived = threading.Event()
+        runtime._commands.put(have_arrived.wait)
+        replies = asyncio.gather(*(collect(runtime, job) for job in jobs))
+        await asyncio.sleep(0)
+        have_arrived.set()
+        return await replies
 
     return asyncio.run(run())
 

@@ -16,9 +16,17 @@ def round_up_rows(num_rows: int) -> int:
 
 class Batch:
     def __init__(
-        self, chunks: Sequence[Chunk], min_rows: int, scratch_block: int, block_size: int
+        self,
+        chunks: Sequence[Chunk],
+        min_rows: int,
+        min_product_rows: int,
+        scratch_block: int,
+        block_size: int,
     ) -> None:
-        """A chunk of fewer than `min_rows` tokens feeds some earlier ones again, to no effect."""
+        """A chunk of fewer than `min_rows` tokens feeds some earlier ones again, to no effect.
+
+        The batch, and its rows that sample, are padded to `min_product_rows` or more.
+        """
         self.token_ids: list[int] = []
         self.positions: list[int] = []
         self.past_lens: list[int] = []
@@ -34,8 +42,10 @@ class Batch:
             self._append(repeated + chunk.token_ids, start, chunk.sequence.table.blocks)
 
         self.num_samples = len(self.sample_rows)
-        self.sample_rows += [0] * (round_up_rows(self.num_samples or 1) - self.num_samples)
-        num_rows = round_up_rows(len(self.token_ids))
+        self.sample_rows += [0] * (
+            round_up_rows(max(self.num_samples, min_product_rows)) - self.num_samples
+        )
+        num_rows = round_up_rows(max(len(self.token_ids), min_product_rows))
         while num_missing := num_rows - len(self.token_ids):
             self._append([0] * min(num_missing, block_size), 0, [scratch_block])
 

@@ -26,7 +26,9 @@ NARROW_MASK_TOKENS = 256
 """Up to this many allowed tokens, their rows of the output layer are cheaper than all of it."""
 ACTIVATION_GROUP_SIZE = 64
 """How many activations share an 8-bit scale."""
-STEADY_ROWS = 6
+VNNI_STEADY_ROWS = 6
+SMALL_KERNEL_ROWS = 4
+"""Without VNNI, a product of fewer rows takes another kernel, which rounds differently."""
 
 
 class OpenVinoRunner:
@@ -36,7 +38,9 @@ class OpenVinoRunner:
     def __init__(self, engine_dir: Path, options: CpuOptions) -> None:
         description, self._weights = read_engine(engine_dir)
         self.num_logits = len(self._weights["head"])
-        self._has_cheap_rows = has_vnni() or description.precision == "w8a8"
+        has_small_kernel = description.precision in ("int8", "w8a8") and not has_vnni()
+        self._min_product_rows = SMALL_KERNEL_ROWS if has_small_kernel else 1
+        self._steady_rows = VNNI_STEADY_ROWS if has_vnni() else self._min_product_rows
         group_size = ACTIVATION_GROUP_SIZE if has_vnni() else 0
         properties = {
             "INFERENCE_PRECISION_HINT": "f32",
@@ -78,16 +82,17 @@ class OpenVinoRunner:
         """Never one: OpenVINO has a second attention kernel for lone tokens, which rounds
         differently, and a reply must not depend on how it was batched.
 
-        A step takes a third longer when its row count differs from the last step's. With 8-bit
-        activations rows are cheap, so a sequence that runs alone is padded to a count that fits
-        most of its drafts.
+        A step takes a third longer when its row count differs from the last step's. So a sequence
+        that runs alone is padded to a count that fits most of its drafts, where rows are cheap.
         """
-        return STEADY_ROWS if num_chunks == 1 and self._has_cheap_rows else 2
+        return max(self._steady_rows if num_chunks == 1 else 0, 2)
 
     def forward(self, chunks: list[Chunk]) -> Floats:
         """Feed the chunks. Returns the hidden state at each of their sample offsets, in order."""
         min_rows = self.count_min_rows(len(chunks))
-        batch = Batch(chunks, min_rows, self._scratch_block, self.block_size)
+        batch = Batch(
+            chunks, min_rows, self._min_product_rows, self._scratch_block, self.block_size
+        )
         indices = {
             "past_lens": batch.past_lens,
             "subsequence_begins": batch.subsequence_begins,
@@ -111,7 +116,7 @@ class OpenVinoRunner:
             if mask is not None and np.count_nonzero(mask) <= NARROW_MASK_TOKENS
         }
         if wide := [row for row in range(len(masks)) if row not in logits]:
-            padded = np.resize(wide, round_up_rows(len(wide)))
+            padded = np.resize(wide, round_up_rows(max(len(wide), self._min_product_rows)))
             logits.update(zip(wide, _infer(self._head, {0: hidden[padded]}), strict=False))
         return [logits[row] for row in range(len(masks))]
 

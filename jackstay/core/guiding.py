@@ -62,8 +62,13 @@ class Guiding:
         compiled = await self.compile(guide, request.grammar_engine or "auto", share, seam)
         if not compiled.has_quotes:
             return compiled
-        guide = guide.quoting(read_quote_source(request))
-        return await self.compile(guide, compiled.engine, share, seam)
+        source = read_quote_source(request)
+        try:
+            return await self.compile(guide.quoting(source), compiled.engine, share, seam)
+        except GuideError as error:
+            # The guide itself has compiled. A batch would stop at an error that blamed it.
+            fault = "does not suit the guide" if source.strip() else "is empty"
+            raise RequestError(f"The text to quote from {fault}: {error}") from None
 
     async def narrow(self, compiled: CompiledGuide, failed: str, share: Share) -> CompiledGuide:
         """For a retry: masks that allow less than the guide, and so rule out the same failure."""

@@ -37,6 +37,17 @@ def test_quotes_need_a_source(scripted):
         scripted("[]").ask(messages=[{"role": "system", "content": "Hello"}], **QUOTES)
 
 
+@pytest.mark.parametrize(
+    ("source", "cause"), [(" ", "is empty"), ("x" * (2**20 + 1), "the limit")], ids=["no", "long"]
+)
+def test_a_source_that_cannot_be_quoted_is_no_fault_of_the_guide(scripted, source, cause):
+    """A batch ends at a `GuideError`, which it expects to meet every row."""
+    quote = guided("json_schema", {"type": "string", "format": "quote"})
+    with pytest.raises(RequestError, match=cause) as refusal:
+        scripted('"x"').ask(messages=CHAT, quote_source=source, **quote)
+    assert type(refusal.value) is RequestError
+
+
 def test_a_source_too_long_for_the_masks_is_quoted_at_the_second_attempt(scripted, monkeypatch):
     monkeypatch.setattr("jackstay.guides.schema.quotes.QuoteSource.fits", lambda *_: False)
     server = scripted('["Ida went"]', '["Ida came"]')

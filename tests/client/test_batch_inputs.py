@@ -105,6 +105,12 @@ def test_a_tsv_that_can_be_read_both_ways_needs_the_flag(read, header):
     assert len(read(content, "rows.tsv", TEXT, "quoted")) == 2
 
 
+def test_a_short_row_does_not_make_a_plain_tsv_quoted(read):
+    texts = [*KETTLE, 'a 12" pan']
+    *rows, short = read(plain_tsv(texts, "id\ttext") + "cut off\n", "rows.tsv", TEXT)
+    assert (rows, "this row has 1" in short) == (texts, True)
+
+
 def test_a_tsv_as_excel_writes_it_is_quoted(read):
     assert read('id\ttext\r\n1\t"say ""hi"""\r\n', "rows.tsv", TEXT) == ['say "hi"']
     assert read('id\ttext\n1\t"a\nb"\n2\t"c\td"\n', "rows.tsv", TEXT) == ["a\nb", "c\td"]

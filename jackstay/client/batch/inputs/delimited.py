@@ -77,11 +77,9 @@ def _is_quoted_tsv(file: TextIO, layout: _Layout) -> bool:
     if not quoted.has_stray_quote and quoted.first_joined_line is None:
         return True
     plain = _measure(file, replace(layout, is_quoted=False))
-    if not plain.is_rectangular:
-        return True
     if quoted.has_stray_quote:
-        return False
-    if quoted.is_rectangular and quoted.num_rows != plain.num_rows:
+        return quoted.is_rectangular and not plain.is_rectangular
+    if quoted.is_rectangular and plain.is_rectangular and quoted.num_rows != plain.num_rows:
         raise RequestError(
             f"the quote on line {quoted.first_joined_line} may open a cell of several lines "
             f"({quoted.num_rows:,} rows in all) or be plain text ({plain.num_rows:,} rows): "

@@ -301,6 +301,26 @@ def test_a_schema_is_reported_field_by_field(fake_client):
     assert labelled.report.accuracy == 2 / 3
 
 
+def test_an_object_is_wrong_where_the_gold_has_null(fake_client):
+    replies = ['{"address": {"city": "Oslo"}}', '{"address": null}']
+    rows = [{"text": text, "gold": {"address": None}} for text in replies]
+    guide = jackstay.Guide.json()
+    labelled = jackstay.label(rows, "{{ text }}", guide, client=fake_client, gold="gold")
+    assert labelled.report.accuracy == 0.5
+
+
+def test_a_bare_gold_value_stays_text_where_the_field_may_also_be_null(fake_client, triton):
+    class Product(BaseModel):
+        version: str | None
+
+    rows = [{"text": "a", "version": "1.10"}, {"text": "b", "version": "null"}]
+    replies = {"a": '{"version": "1.10"}', "b": '{"version": null}'}
+    triton.answer = replies.get
+    settings = {"client": fake_client, "gold": "version", "examples": rows, "concurrency": 1}
+    assert jackstay.label(rows, "{{ text }}", Product, **settings).report.accuracy == 1
+    assert [turns[1]["content"] for turns in turns_sent(triton)] == [replies["b"], replies["a"]]
+
+
 def test_a_dataframe_comes_back_aligned_and_a_saved_batch_resumes(fake_client, triton, tmp_path):
     columns = {"stars": [1, None, 2], "day": pd.to_datetime(["2024-05-01", None, None])}
     frame = pd.DataFrame({"text": ["1", "2", "2"], **columns}, index=[30, 10, 20])

@@ -47,22 +47,28 @@ class Gold:
         """A bare value is that of the property named like the column, or of the only one."""
         names = list(self._properties)
         name = names[0] if len(names) == 1 else find_column(self._properties, self.column)
-        wants_text = name is not None and self._is_string(name)
+        types = _list_types(self._properties[name]) if name is not None else set()
         if isinstance(value, str):
             value = value.strip()
             with suppress(ValueError, RecursionError):
                 # Spreadsheets and pandas write TRUE and True.
                 is_boolean = value.lower() in ("true", "false")
                 parsed = to_json_types(from_json(value.lower() if is_boolean else value))
-                value = value if wants_text and not isinstance(parsed, dict) else parsed
+                is_null = parsed is None and "null" in types
+                is_text = types - {"null"} == {"string"} and not isinstance(parsed, dict)
+                value = value if is_text and not is_null else parsed
         return value if name is None or isinstance(value, dict) else {name: value}
 
-    def _is_string(self, name: str) -> bool:
-        schema = self._properties[name]
-        if not isinstance(schema, dict):
-            return False
-        members = schema.get("enum") or [None]
-        return schema.get("type") == "string" or all(isinstance(each, str) for each in members)
+
+def _list_types(schema: Any) -> set[str]:
+    """The JSON types that a property's schema names. "other" stands for any that is not known."""
+    if not isinstance(schema, dict):
+        return {"other"}
+    if kind := schema.get("type"):
+        return {kind} if isinstance(kind, str) else set(kind)
+    if members := schema.get("enum"):
+        return {{str: "string", type(None): "null"}.get(type(each), "other") for each in members}
+    return {kind for each in schema.get("anyOf") or [None] for kind in _list_types(each)}
 
 
 def _spell(label: str) -> str:

@@ -16,6 +16,7 @@ WHOLE = ""
 """The JSON pointer of a whole output."""
 
 _FAILED = "(failed)"
+_OBJECT = "(an object)"
 _MAX_FIELDS = 200
 
 
@@ -75,6 +76,9 @@ def _judge(
     missing = "" if answer else _FAILED
     confidences = {WHOLE: answer.confidence, **(answer.field_confidence or {})} if answer else {}
     pairs = {pointer: (gold.get(pointer, ""), given.get(pointer, missing)) for pointer in pointers}
+    for pointer in gold.keys() & pairs.keys() - given.keys():
+        if any(value and at.startswith(f"{pointer}/") for at, value in given.items()):
+            pairs[pointer] = gold[pointer], _OBJECT  # It has no leaf here, but it is not null.
     if len(pointers) > 1:  # A record is right when all of its judged fields are.
         pairs[WHOLE] = "right", "right" if all(a == b for a, b in pairs.values()) else "wrong"
     for pointer, (right, value) in pairs.items():

@@ -129,7 +129,7 @@ class Preparer:
             share=ticket.share,
             cache=self._read_cache_scope(request, ticket.tenant, prompt),
             prompt=prompt,
-            echo=self._read_echo(request),
+            echo=self._read_echo(request, prompt),
             max_tokens=max_tokens,
             end_token_ids=end_token_ids,
             sampling=sampling,
@@ -161,10 +161,12 @@ class Preparer:
         for_reply = request.max_tokens or min(self._limits.default_max_tokens, context // 4)
         return max(min(self._max_prompt_len, context - for_reply), 1)
 
-    def _read_echo(self, request: Request) -> str:
+    def _read_echo(self, request: Request, prompt: list[int]) -> str:
         if request.exclude_input_in_output is not False:
             return ""
-        return request.text_input or self._tokenizer.hf.decode(request.input_ids)
+        if request.text_input is not None and not request.truncate_prompt_tokens:
+            return request.text_input
+        return self._tokenizer.hf.decode(prompt)
 
     def _read_cache_scope(self, request: Request, tenant: str, prompt: list[int]) -> CacheScope:
         names = (tenant, request.cache_salt or "", request.cache_key or "")

@@ -7,6 +7,8 @@ from jackstay.types import Request
 
 MAX_WORDS = 256
 MAX_WORD_CHARS = 256
+MAX_OPTIONS_CHARS = 2**18
+MAX_BIASED_TOKENS = 4096
 
 _MAX_REPORTED = 5
 _NEEDS = {
@@ -59,8 +61,10 @@ def validate(request: Request) -> None:
     if request.tokenize_only and request.num_sequences > 1:
         raise RequestError("`tokenize_only` returns one sequence.")
     _validate_words(request)
+    if len(request.sampling.get("logit_bias", ())) > MAX_BIASED_TOKENS:
+        raise RequestError(f"`logit_bias` takes up to {MAX_BIASED_TOKENS} tokens.")
     if request.score_options:
-        _refuse_beside("score_options", request, "num_return_sequences", *request.sampling)
+        _validate_options(request)
     if request.searches_beams:
         _validate_beams(request)
 
@@ -86,7 +90,17 @@ def _validate_words(request: Request) -> None:
         raise RequestError("`embedding_bias_weights` needs one for each `embedding_bias_words`.")
 
 
+def _validate_options(request: Request) -> None:
+    _refuse_beside("score_options", request, "num_return_sequences", *request.sampling)
+    if request.exclude_input_in_output is False:
+        raise RequestError("`exclude_input_in_output`: `score_options` cannot echo the prompt.")
+    if sum(map(len, request.score_options or ())) > MAX_OPTIONS_CHARS:
+        raise RequestError(f"`score_options` take up to {MAX_OPTIONS_CHARS} characters in all.")
+
+
 def _validate_beams(request: Request) -> None:
+    if request.max_tokens == 0:
+        raise RequestError("`max_tokens` must be 1 or more beside `beam_width`.")
     # NVIDIA's clients send these by habit. At 1 they do nothing, and top_k 1 means "no sampling".
     habits = ("temperature", "top_k", "top_p", "repetition_penalty", "min_tokens")
     settings = [name for name, v in request.sampling.items() if not (name in habits and v == 1)]

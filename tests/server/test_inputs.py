@@ -40,6 +40,10 @@ def calling(arguments):
         ({"score_options": ["a"], "temperature": 1}, "temperature"),
         ({"logit_bias": '{"512": 1}'}, "logit_bias"),
         ({"logit_bias": "{"}, "logit_bias"),
+        ({"logit_bias": dict.fromkeys(range(4097), 1)}, "logit_bias.*4096"),
+        ({"score_options": ["a" * 300] * 1000}, "score_options.* in all"),
+        ({"score_options": ["a"], "exclude_input_in_output": False}, "echo"),
+        ({"beam_width": 2, "max_tokens": 0, "return_prompt_log_probs": True}, "beam_width"),
         ({"embedding_bias_words": ["a"]}, "embedding_bias_weights"),
         ({"text_input": None, "input_ids": [1, 512]}, "512"),
         ({"text_input": None, "input_ids": [-1]}, "input_ids"),
@@ -200,3 +204,18 @@ def test_the_guide_is_described_only_when_asked_for(scripted, qwen_tokenizer):
     assert plain == "Colour:"
     assert raw == f"{description}\n\nColour:"
     assert chat == f"user\nColour?\n\n{description}\nassistant\n"
+
+
+def test_a_batch_of_no_rows_is_refused():
+    with pytest.raises(RequestError, match="one row"):
+        read_requests({"text_input": []}, ())
+
+
+def test_a_truncated_prompt_is_echoed_as_it_was_kept(scripted):
+    inputs = {"truncate_prompt_tokens": 2, "exclude_input_in_output": False}
+    assert scripted("5").ask(text_input="1" * 10**6 + "34", **inputs).text == "345"
+
+
+def test_an_empty_prompt_with_a_start_token_is_echoed(scripted, llama_tokenizer):
+    server = scripted("5", tokenizer=llama_tokenizer)
+    assert server.ask(text_input="", exclude_input_in_output=False).text == "5"

@@ -20,6 +20,8 @@ def read_requests(tensors: dict[str, list[list[Any]]], parameters: Iterable[str]
     for name in parameters:
         if name not in _KNOWN_PARAMETERS:
             raise unknown_input(name)
+    if not all(tensors.values()):
+        raise RequestError("Each input tensor needs at least one row.")
     num_rows = max(map(len, tensors.values()), default=1)
     try:
         return [Request.model_validate(_read_row(tensors, row)) for row in range(num_rows)]

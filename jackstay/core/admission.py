@@ -1,5 +1,6 @@
 """The queue: how many sequences may be in flight, and whose share of the server they use."""
 
+import asyncio
 import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,6 +25,8 @@ class Ticket:
     """For the runtime."""
     share: Share = field(default_factory=Share)
     """For the work on guides."""
+    tokenizing: asyncio.Lock = field(default_factory=asyncio.Lock)
+    """Keeps a batch from taking all the threads that tokenize."""
 
 
 class Queue:

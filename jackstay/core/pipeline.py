@@ -62,7 +62,8 @@ class Pipeline:
             with self._queue.admit(request, tenant) as ticket:
                 async with asyncio.timeout(timeout_s):
                     if request.tokenize_only:
-                        text = await asyncio.to_thread(self._preparer.describe_prompt, request)
+                        async with ticket.tokenizing:
+                            text = await asyncio.to_thread(self._preparer.describe_prompt, request)
                         return send([Output(text, finish_reason="stop")], True)
                     guide = read_guide(request)
                     prepared = await self._preparer.tokenize(request, guide, ticket)

@@ -26,6 +26,8 @@ from jackstay.types import Request, SamplingParams
 
 # Up to here, tokenizing on the loop delays other requests by less than one model step.
 _MAX_INLINE_CHARS = 8192
+# Each word is a call to the tokenizer, which costs about as much as this many characters.
+_CHARS_PER_CALL = 64
 _NO_END_TOKEN = -1
 
 
@@ -78,12 +80,15 @@ class Preparer:
         self, request: Request, guide: Guide | None, ticket: Ticket
     ) -> PreparedRequest:
         words = (request.bad_words, request.embedding_bias_words, request.score_options)
-        num_chars = count_chars(request) + sum(len(w) for some in words for w in some or ())
+        num_chars = count_chars(request)
+        num_chars += sum(len(word) + _CHARS_PER_CALL for some in words for word in some or ())
         if request.describe_guide:
             num_chars += len(request.guided_decoding_guide or "")
-        if num_chars <= _MAX_INLINE_CHARS and not request.may_call_tools:
+        # The rows of a batch would all be tokenized in the same turn of the loop.
+        if num_chars <= _MAX_INLINE_CHARS and not (request.may_call_tools or request.batch_id):
             return self._prepare(request, guide, ticket)
-        return await asyncio.to_thread(self._prepare, request, guide, ticket)
+        async with ticket.tokenizing:
+            return await asyncio.to_thread(self._prepare, request, guide, ticket)
 
     def describe_prompt(self, request: Request) -> str:
         """The reply to `tokenize_only`, also for a prompt too long to be answered. Blocks."""

@@ -1,5 +1,7 @@
 """What a request's inputs become, and which are refused."""
 
+import threading
+
 import pytest
 
 from jackstay.config import Limits
@@ -219,3 +221,16 @@ def test_a_truncated_prompt_is_echoed_as_it_was_kept(scripted):
 def test_an_empty_prompt_with_a_start_token_is_echoed(scripted, llama_tokenizer):
     server = scripted("5", tokenizer=llama_tokenizer)
     assert server.ask(text_input="", exclude_input_in_output=False).text == "5"
+
+
+@pytest.mark.parametrize("inputs", [{"batch_id": "x"}, {"score_options": ["a"] * 200}])
+def test_many_short_texts_are_tokenized_off_the_loop(scripted, qwen_tokenizer, monkeypatch, inputs):
+    server, encode, threads = scripted([]), qwen_tokenizer.encode, []
+
+    def encode_and_note(*arguments, **options):
+        threads.append(threading.current_thread())
+        return encode(*arguments, **options)
+
+    monkeypatch.setattr(qwen_tokenizer, "encode", encode_and_note)
+    server.ask(**inputs)
+    assert threads[0] is not threading.main_thread()

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
 
+from jackstay.core.logprobs import LogprobBudget
 from jackstay.core.metrics import Metrics
 from jackstay.errors import RequestError, UnavailableError
 from jackstay.guides.scheduler import Share
@@ -25,6 +26,7 @@ class Ticket:
     """For the runtime."""
     share: Share = field(default_factory=Share)
     """For the work on guides."""
+    logprob_budget: LogprobBudget = field(default_factory=LogprobBudget)
     tokenizing: asyncio.Lock = field(default_factory=asyncio.Lock)
     """Keeps a batch from taking all the threads that tokenize."""
 

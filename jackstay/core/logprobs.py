@@ -4,8 +4,26 @@ import math
 from collections.abc import Iterable
 
 from jackstay.core.runtime import TokenLogprob
+from jackstay.errors import RequestError
 from jackstay.models.tokenizer import Tokenizer
 from jackstay.types import Logprob
+
+MAX_LOGPROBS = 2**18
+
+
+class LogprobBudget:
+    """Each log-probability costs time on the event loop, and a guide can force a million tokens."""
+
+    def __init__(self) -> None:
+        self._num_left = MAX_LOGPROBS
+
+    def spend(self, num_tokens: int, num_top: int | None) -> None:
+        self._num_left -= num_tokens * (1 + (num_top or 0))
+        if self._num_left < 0:
+            raise RequestError(
+                f"A request or a batch returns up to {MAX_LOGPROBS} log-probabilities. "
+                "Ask for fewer tokens, sequences or `top_logprobs`."
+            )
 
 
 def spell_logprobs(entries: Iterable[TokenLogprob], tokenizer: Tokenizer) -> list[Logprob]:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from jackstay.config import Limits
 from jackstay.core.admission import Ticket
+from jackstay.core.logprobs import LogprobBudget
 from jackstay.core.prompts import PromptEncoder, count_chars
 from jackstay.core.runtime import CacheScope, Runtime
 from jackstay.core.sampling import encode_bad_words, read_sampling, read_words
@@ -42,6 +43,7 @@ class PreparedRequest:
     request: Request
     request_id: int
     share: Share
+    logprob_budget: LogprobBudget
     cache: CacheScope
     prompt: list[int]
     echo: str
@@ -132,6 +134,7 @@ class Preparer:
             request=request,
             request_id=ticket.request_id,
             share=ticket.share,
+            logprob_budget=ticket.logprob_budget,
             cache=self._read_cache_scope(request, ticket.tenant, prompt),
             prompt=prompt,
             echo=self._read_echo(request, prompt),

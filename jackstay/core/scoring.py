@@ -14,6 +14,10 @@ from jackstay.types import Logprob
 async def score_prompt(sequence: Sequence) -> list[Logprob]:
     """Nothing comes before the first token, so it counts as certain."""
     prompt, tokenizer = sequence.prepared.prompt, sequence.services.tokenizer
+    request = sequence.prepared.request
+    # The OpenAI API repeats them in each choice.
+    num_tokens = len(prompt) * request.num_sequences
+    sequence.prepared.logprob_budget.spend(num_tokens, request.top_logprobs)
     scored = await _score(sequence, prompt, 1) if len(prompt) > 1 else []
     return [spell_token(prompt[0], 0.0, tokenizer), *spell_logprobs(scored, tokenizer)]
 

@@ -129,7 +129,9 @@ class Sequence:
         output = self.output
         output.text_output += piece.text
         output.quotes += piece.quotes
-        if self.prepared.request.return_log_probs:
+        request = self.prepared.request
+        if request.return_log_probs:
+            self.prepared.logprob_budget.spend(len(piece.logprobs), request.top_logprobs)
             spelled = spell_logprobs(piece.logprobs, self.services.tokenizer)
             output.logprobs += remove_seam(spelled) if spelled and piece.has_seam else spelled
             output.cum_log_probs += sum(t.logprob for t in piece.logprobs) + piece.end_logprob

@@ -2,6 +2,7 @@
 
 import pytest
 
+from jackstay.errors import RequestError
 from jackstay.types import from_columns, join_outputs, to_columns
 from tests.server.scripted import LOGPROB, guided
 
@@ -45,3 +46,19 @@ def test_a_biased_word_gives_its_weight_to_each_of_its_tokens(scripted, qwen_tok
     words = {"embedding_bias_words": ["12", "2"], "embedding_bias_weights": [1, -3]}
     server.ask(logit_bias=f'{{"{one}": 4}}', **words)
     assert server.jobs[0].sampling == {"logit_bias": {one: 5, two: -2}}
+
+
+def test_all_the_sequences_share_one_limit(scripted):
+    server = scripted("1" * 400, tokens_per_update=400)
+    inputs = {"return_log_probs": True, "top_logprobs": 20}
+    with pytest.raises(RequestError, match="262144 log-probabilities"):
+        server.ask(num_return_sequences=32, **inputs)
+    assert len(server.ask(num_return_sequences=31, **inputs).last.logprobs) == 400
+
+
+def test_too_many_of_a_prompt_are_refused_before_any_work(scripted):
+    server = scripted("1")
+    inputs = {"return_log_probs": True, "top_logprobs": 20, "return_prompt_log_probs": True}
+    with pytest.raises(RequestError, match="262144 log-probabilities"):
+        server.ask(text_input="1" * 100, num_return_sequences=128, **inputs)
+    assert server.jobs == []

@@ -38,6 +38,9 @@ RESPONSE_PER_SEQUENCE = "response_per_sequence"
 TENANT = "jackstay-tenant"
 """The request parameter in which the gateway tells the model whose API key a request came with."""
 
+FUNCTION_NAME = r"[\w.:/-]{1,128}"
+"""A pattern for the name of a tool that may be called."""
+
 FinishReason = Literal["stop", "length"]
 
 

@@ -118,6 +118,8 @@ class Preparer:
         prompt, toolbox = encoded.token_ids, None
         if request.may_call_tools and encoded.call_format:
             toolbox = make_toolbox(request, encoded.tools, encoded.call_format)
+            example = encoded.call_format.markers.unmark(encoded.call_format.example)
+            self._check_known(self._tokenizer.encode_escaped(example))
         max_tokens = self._read_max_tokens(request, len(prompt))
         room = self._max_prompt_len - len(prompt)
         thinking = None

@@ -95,11 +95,11 @@ class ToolTurn:
                     shown.emit(piece, words, show(words))
                 else:
                     unseen += words
+                if len(unseen) > _MAX_PREAMBLE_CHARS or unseen.lstrip().startswith("{"):
+                    break  # This is an answer, which is written afresh under its guide.
                 if scanner.opening:
                     self._keep(scanner.opening.text)
                     return scanner.opening.name, "stop"
-                if len(unseen) > _MAX_PREAMBLE_CHARS or unseen.lstrip().startswith("{"):
-                    break  # This is an answer, which is written afresh under its guide.
         if is_shown:
             sequence.keep(written)
         return None, written.finish_reason or "stop"
@@ -166,8 +166,8 @@ class ToolTurn:
             raise _Cut
         self._keep(text[: found[1]] if found else text)
         if found:
-            arguments = json.dumps(cast_arguments(found[0], schema), ensure_ascii=False)
             guide = await self._compile(self._toolbox.guides[name])
+            arguments = json.dumps(cast_arguments(found[0], schema), ensure_ascii=False)
             guiding, share = services.guiding, self._prepared.share
             if not await guiding.find_fault(guide, arguments, share):
                 return Piece(arguments, quotes=await guiding.find_quotes(guide, arguments, share))
@@ -180,10 +180,8 @@ class ToolTurn:
         """Text that opens no further call is dropped, and costs none of the budget."""
         if not (pattern := self._toolbox.openings.later):
             return None
-        text = ""
-        async with aclosing(
-            self._generate(Detokenizer(self._format.markers.token_bytes))
-        ) as pieces:
+        written, text = Detokenizer(self._format.markers.token_bytes), ""
+        async with aclosing(self._generate(written)) as pieces:
             async for piece in pieces:
                 text += piece.text
                 if match := pattern.match(text):
@@ -191,7 +189,7 @@ class ToolTurn:
                     return match["name"]
                 if not pattern.match(text, partial=True):
                     break
-        self._keep("")
+        self._sequence.keep_tokens([])
         return None
 
     async def _write_guided(

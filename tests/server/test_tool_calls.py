@@ -198,6 +198,7 @@ def test_a_call_follows_from_the_thinking(make_model):
     ("inputs", "error", "cause"),
     [
         ({"tools": TOOLS * 2}, RequestError, "same name"),
+        ({"tools": [{"function": {"name": ""}}]}, RequestError, "does not match"),
         ({"tools": []}, RequestError, "needs a function"),
         ({"allowed_tools": ["date"]}, RequestError, "no function named 'date'"),
         (

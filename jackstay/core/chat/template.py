@@ -107,6 +107,7 @@ class ChatTemplate:
         yield (known := self.abilities)
         style = known.call_style and replace(known.call_style, keeps_words=False)
         yield Abilities(shows_tools=known.shows_tools, call_style=style)
+        yield replace(known, shows_tools=False)
         yield Abilities(has_system=known.has_system)
         yield Abilities()
         yield Abilities(has_assistant=False)

@@ -1,6 +1,7 @@
 """Tools, calls and results as plain turns, for a chat template that knows nothing of them."""
 
 import json
+from collections.abc import Iterator
 from itertools import groupby
 
 from jackstay.core.chat.messages import Json, join_paragraphs
@@ -10,7 +11,7 @@ _INSTRUCTION = (
     "To call one, reply with only {example}. "
     "If none is needed, or you have its result, answer in plain words."
 )
-_AFTER_RESULTS = "Answer in plain words, unless you need another call."
+_AFTER_RESULTS = "Now answer me in plain words."
 
 
 def describe_tools(tools: list[Json], example: str) -> str:
@@ -20,11 +21,11 @@ def describe_tools(tools: list[Json], example: str) -> str:
 
 
 def tell_of_calls(messages: list[Json]) -> list[Json]:
-    """Calls and results become the user's words: a small model repeats a call that it sees itself
-    make. They join the user's turns around them, because many templates insist on alternation.
+    """Calls become the assistant's text, in the format that our prompt teaches, and results the
+    user's. Those join the user's turns around them, because many templates insist on alternation.
     """
     turns: list[Json] = []
-    for is_users, group in groupby(_note_calls(messages), lambda m: m["role"] in ("user", "tool")):
+    for is_users, group in groupby(_spell_calls(messages), lambda m: m["role"] in ("user", "tool")):
         members = list(group)
         if is_users and any(member["role"] == "tool" for member in members):
             closing = _AFTER_RESULTS if members[-1]["role"] == "tool" else ""
@@ -34,26 +35,24 @@ def tell_of_calls(messages: list[Json]) -> list[Json]:
     return turns
 
 
-def _note_calls(messages: list[Json]) -> list[Json]:
-    """Give each call, together with its result, one message of the role "tool"."""
+def _spell_calls(messages: list[Json]) -> Iterator[Json]:
     results = {m["tool_call_id"]: m["content"] for m in messages if "tool_call_id" in m}
-    noted = []
     for message in messages:
         if calls := message.get("tool_calls"):
-            if message["content"]:
-                noted.append({"role": "assistant", "content": message["content"]})
-            notes = (_note(call["function"], results.get(call["id"])) for call in calls)
-            noted += [{"role": "tool", "content": note} for note in notes]
+            lines = [message["content"], *(_spell_call(call["function"]) for call in calls)]
+            yield {"role": "assistant", "content": "\n".join(filter(None, lines))}
+            for number, call in enumerate(calls, 1):
+                if call["id"] in results:
+                    label = f"Result {number}" if len(calls) > 1 else "Result"
+                    yield {"role": "tool", "content": f"{label}: {results[call['id']]}"}
         elif message["role"] != "tool":
-            noted.append(message)
+            yield message
         elif "tool_call_id" not in message:
-            noted.append({"role": "tool", "content": f"Result: {message['content']}"})
-    return noted
+            yield {"role": "tool", "content": f"Result: {message['content']}"}
 
 
-def _note(function: Json, result: str | None) -> str:
-    note = f"You called {function['name']} with {_as_json(function['arguments'])}."
-    return note if result is None else f"{note} Its result: {result}"
+def _spell_call(function: Json) -> str:
+    return _as_json({"function": function["name"], "arguments": function["arguments"]})
 
 
 def _describe(function: Json) -> str:

@@ -1,6 +1,7 @@
 """The calls that a request allows, and the schema of each function's arguments."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,7 +10,7 @@ from jackstay.core.chat.messages import Json
 from jackstay.core.tools.opening import OpeningPatterns
 from jackstay.errors import RequestError
 from jackstay.guides import Guide
-from jackstay.types import Request
+from jackstay.types import FUNCTION_NAME, Request
 
 MAX_CALLS = 16
 
@@ -38,6 +39,8 @@ def make_toolbox(request: Request, tools: Sequence[Json], call_format: CallForma
     functions = {tool["function"]["name"]: tool["function"] for tool in tools}
     if not functions:
         raise RequestError("`tool_choice` needs a function in `tools`.")
+    if malformed := [name for name in functions if not re.fullmatch(FUNCTION_NAME, name)]:
+        raise RequestError(f"`tools`: {malformed[0][:200]!r} does not match {FUNCTION_NAME}.")
     if len(functions) < len(tools):
         raise RequestError("Two functions in `tools` have the same name.")
     names = request.allowed_tools or functions

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from jackstay.frontends.openai.fields import FieldError, Fields, JsonText, as_json
+from jackstay.types import FUNCTION_NAME
 
 
 class TextPart(Fields):
@@ -74,7 +75,7 @@ def for_template(messages: list[Message]) -> list[dict[str, Any]]:
 
 
 class FunctionName(Fields):
-    name: str = Field(pattern=r"^[\w.:/-]{1,128}$")
+    name: str = Field(pattern=f"^{FUNCTION_NAME}$")
 
 
 class Function(FunctionName):

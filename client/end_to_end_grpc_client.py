@@ -9,7 +9,6 @@ import argparse
 import asyncio
 import json
 import os
-import secrets
 import sys
 from importlib.util import find_spec
 from pathlib import Path
@@ -49,7 +48,7 @@ def parse_flags() -> argparse.Namespace:
     add("--model-name", choices=MODEL_NAMES, default=MODEL_NAMES[0])
     add("--request-id", default="")
     add("-v", "--verbose", action="store_true", help="no effect: replies are always printed")
-    add("--batch-inputs", action="store_true", help="send the prompts together, not in turn")
+    add("--batch-inputs", action="store_true", help="send the prompts as one batch, not in turn")
     add("--check-outputs", action="store_true", help="compare with --expected-outputs")
     add("--expected-outputs", help="a text, or a JSON array with one for each prompt")
     add("-o", "--output-len", dest="max_tokens", type=int, default=100)
@@ -87,19 +86,36 @@ def read_texts(argument: str) -> list[str]:
     return texts if is_list else [argument]
 
 
-async def ask(transport: Transport, index: int, request: Request, is_alone: bool) -> list[str]:
-    sequences: list[list[Output]] = [[] for _ in range(request.num_sequences)]
-    is_live = request.stream and is_alone and len(sequences) == 1
-    async for pieces in transport.send(request):
-        for piece in pieces:
+async def ask(transport: Transport, index: int, request: Request) -> list[str]:
+    pieces: list[Output] = []
+    is_live = bool(request.stream) and request.num_sequences == 1
+    async for response in transport.send(request):
+        for piece in response:
             if is_live:
-                label = "" if sequences[0] else f"{index}: "
+                label = "" if pieces else f"{index}: "
                 ending = "\n" if piece.finish_reason else ""
                 print(label + piece.text_output, end=ending, flush=True)
-            sequences[piece.sequence_index].append(piece)
-    outputs = [join_outputs(pieces) for pieces in sequences]
+            pieces.append(piece)
+    return print_reply(index, request, pieces, is_text_printed=is_live)
+
+
+async def ask_batch(transport: TritonGrpc, requests: list[Request]) -> list[list[str]]:
+    rows: list[list[Output]] = [[] for _ in requests]
+    for piece in await transport.send_batch(requests):
+        rows[piece.batch_index].append(piece)
+    return [print_reply(index, requests[index], pieces) for index, pieces in enumerate(rows)]
+
+
+def print_reply(
+    index: int, request: Request, pieces: list[Output], is_text_printed: bool = False
+) -> list[str]:
+    """Returns the text of each sequence."""
+    sequences: list[list[Output]] = [[] for _ in range(request.num_sequences)]
+    for piece in pieces:
+        sequences[piece.sequence_index].append(piece)
+    outputs = list(map(join_outputs, sequences))
     for number, output in enumerate(outputs):
-        if not is_live:
+        if not is_text_printed:
             print(f"{index} [{number}]:" if len(outputs) > 1 else f"{index}:", output.text_output)
         if request.return_log_probs:
             print("output_log_probs:", [round(token["logprob"], 6) for token in output.logprobs])
@@ -109,14 +125,15 @@ async def ask(transport: Transport, index: int, request: Request, is_alone: bool
 
 async def run(flags: argparse.Namespace) -> None:
     inputs = {name: value for name, value in vars(flags).items() if name in INPUTS}
-    inputs["batch_id"] = secrets.token_hex(16) if flags.batch_inputs else None
     requests = [checked_request(inputs | {"text_input": text}) for text in read_texts(flags.prompt)]
     url = f"grpc://{flags.url}" if flags.url and "://" not in flags.url else flags.url
     if (endpoint := Endpoint.resolve(url, None, None)).protocol != "grpc":
         raise RequestError(f"{endpoint.url} is no gRPC address: pass --url HOST:8001")
     async with TritonGrpc(endpoint, flags.model_name, flags.request_id) as transport:
-        asks = (ask(transport, *each, not flags.batch_inputs) for each in enumerate(requests))
-        outputs = await asyncio.gather(*asks) if flags.batch_inputs else [await a for a in asks]
+        if flags.batch_inputs:
+            outputs = await ask_batch(transport, requests)
+        else:
+            outputs = [await ask(transport, *each) for each in enumerate(requests)]
     if flags.check_outputs:
         expected = read_texts(flags.expected_outputs)
         if [set(texts) for texts in outputs] != [{text} for text in expected]:

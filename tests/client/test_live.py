@@ -16,6 +16,7 @@ from pydantic import BaseModel, Field
 from jackstay import errors
 from jackstay.client import AsyncClient, Client
 from jackstay.guides import Guide
+from jackstay.triton_wire import InferChannel
 
 CLIENT_DIR = Path(__file__).parents[2] / "client"
 YEAR = "What is the year after 2024? Answer:"
@@ -162,6 +163,17 @@ def test_nvidias_script_takes_several_prompts_and_sequences(nvidia_script):
     assert sorted(out.splitlines()) == ["0 [0]: ok", "0 [1]: ok", "1 [0]: ok", "1 [1]: ok"]
     with pytest.raises(SystemExit, match="expected"):
         nvidia_script(*flags, "--expected-outputs", '["ok", "no"]')
+
+
+@pytest.mark.parametrize("mode", [[], ["--streaming"]])
+def test_nvidias_script_sends_a_batch_as_the_rows_of_one_call(nvidia_script, monkeypatch, mode):
+    prompts = json.dumps(["The capital of Italy is", "One, two, three,"])
+    flags = ["-p", prompts, "-o", "1", "--stop-words", "never", "seen", *mode]
+    sent, infer = [], InferChannel.infer
+    monkeypatch.setattr(InferChannel, "infer", lambda *call: sent.append(call[1]) or infer(*call))
+    assert nvidia_script(*flags, "--batch-inputs") == "0:  Rome\n1:  four\n"
+    (message,) = sent
+    assert {tensor.shape[0] for tensor in message.inputs} == {2}
 
 
 def test_nvidias_script_takes_a_bias_and_beams_with_their_log_probs(nvidia_script):

@@ -38,9 +38,23 @@ class TritonGrpc(RemoteTransport):
         self._triton = _open_channel(self.endpoint)
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._triton.channel)
 
-    async def _exchange(self, request: Request) -> AsyncGenerator[list[Output], None]:
+    async def send_batch(self, rows: list[Request]) -> list[Output]:
+        """Send requests that differ only in their prompts as the rows of one call.
+
+        Each output's `batch_index` says which row it answers.
+        """
+        responses = self._infer(_encode_batch(rows, self._model, self._request_id))
+        outputs = [output async for response in responses for output in response]
+        num_finished = sum(1 for output in outputs if output.finish_reason)
+        if num_finished < sum(row.num_sequences for row in rows):
+            raise errors.UnavailableError(f"{self.name} stopped before its replies were finished")
+        return outputs
+
+    def _exchange(self, request: Request) -> AsyncGenerator[list[Output], None]:
+        return self._infer(encode_request(request, self._model, self._request_id))
+
+    async def _infer(self, message: Any) -> AsyncGenerator[list[Output], None]:
         self._connect()
-        message = encode_request(request, self._model, self._request_id)
         try:
             async with aclosing(self._triton.infer(message)) as responses:
                 async for response in responses:
@@ -93,3 +107,11 @@ def encode_request(request: Request, model: str, request_id: str = "") -> Any:
         except (UnicodeEncodeError, OverflowError, struct.error) as error:
             raise errors.RequestError(f"{name} cannot be sent: {error}") from None
     return message
+
+
+def _encode_batch(rows: list[Request], model: str, request_id: str) -> Any:
+    batch, *others = (encode_request(row, model, request_id) for row in rows)
+    for at, tensor in enumerate(batch.inputs):
+        tensor.shape[0] = len(rows)
+        batch.raw_input_contents[at] += b"".join(row.raw_input_contents[at] for row in others)
+    return batch

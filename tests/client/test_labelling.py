@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, field_validator
 
 import jackstay
 from jackstay import errors
@@ -299,6 +299,25 @@ def test_a_schema_is_reported_field_by_field(fake_client):
     rows = [row | {"Team": "sales"} for row in rows]
     labelled = jackstay.label(rows, "{{ text }}", Ticket, client=fake_client, gold="team")
     assert labelled.report.accuracy == 2 / 3
+
+
+def test_a_row_that_a_validator_rejects_has_failed_everywhere(fake_client):
+    class Even(BaseModel):
+        number: int
+
+        @field_validator("number")
+        @classmethod
+        def check(cls, number):
+            if number % 2:
+                raise ValueError("it is odd")
+            return number
+
+    rows = [{"text": json.dumps({"number": number}), "number": number} for number in (2, 3)]
+    labelled = jackstay.label(rows, "{{ text }}", Even, client=fake_client, gold="number")
+    assert labelled.outputs == [Even(number=2), None]
+    assert labelled.report.accuracy == 0.5
+    assert labelled.report.fields["/number"].counts == {"2": 1}
+    assert "it is odd" in labelled.to_pandas()["error"][1]
 
 
 def test_an_object_is_wrong_where_the_gold_has_null(fake_client):

@@ -17,7 +17,7 @@ from jackstay.client.batch.journal import FORMAT_VERSION
 from jackstay.client.batch.labelling.labels import list_properties
 from jackstay.client.batch.labelling.report import Report
 from jackstay.client.batch.results import Result
-from jackstay.client.batch.runner import run_batch
+from jackstay.client.batch.runner import report_on, run_batch
 from jackstay.client.batch.template import choose_template
 from jackstay.client.batch.values import from_json
 from jackstay.client.concurrency import DEFAULT_CONCURRENCY
@@ -104,13 +104,19 @@ def label(
         show = stack.enter_context(ProgressDisplay()).show if progress else lambda _: None
         work = run_batch(aio, job, concurrency=concurrency, show=show, collect=results)
         finished = background.run(work)
+        parsed = [_to_row(result, wanted) for result in results]
+        rejected = [at for at, row in enumerate(parsed) if results[at].answer and "error" in row]
+        if rejected:
+            for at in rejected:
+                results[at] = results[at]._replace(answer=None, error=parsed[at]["error"])
+            finished.report = report_on(job, lambda: results)
 
     inputs = [result.input for result in results if isinstance(result.input, dict)]
     names = list(dict.fromkeys(name for each in inputs for name in each))
     columns = Columns(names, list(list_properties(job.guide)), bool(job.guide), FORMAT_VERSION)
     header = columns.names
     return Labelled(
-        [_to_row(result, wanted) for result in results],
+        parsed,
         finished.report,
         finished.messages,
         [dict(zip(header, columns.cells(result), strict=True)) for result in results],

@@ -3,7 +3,7 @@
 import asyncio
 import math
 import sqlite3
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 from jackstay import errors
@@ -15,7 +15,7 @@ from jackstay.client.batch.journal import Journal
 from jackstay.client.batch.labeller import Labeller
 from jackstay.client.batch.labelling.calibration import describe_assumption
 from jackstay.client.batch.labelling.chart import draw_chart
-from jackstay.client.batch.labelling.report import make_report
+from jackstay.client.batch.labelling.report import Report, make_report
 from jackstay.client.batch.output import Output
 from jackstay.client.batch.patient_client import PatientClient
 from jackstay.client.batch.private_files import is_private
@@ -59,14 +59,20 @@ async def run_batch(
             with open_output(job, journal) as output:
                 await runner.run(output, concurrency, show)
             results = partial(read_results, job, journal)
-            runner.progress.report = make_report(job.guide, results, job.read_gold)
+            runner.progress.report = report_on(job, results)
             if collect is not None:
                 collect += results()
     except (OSError, sqlite3.Error) as error:
         raise errors.SetupError(f"cannot write {job.output} or its journal: {error}") from error
-    if job.chart:
-        draw_chart(runner.progress.report, job.chart, private=is_private(job.input))
     return runner.progress
+
+
+def report_on(job: Job, results: Callable[[], Iterable[Result]]) -> Report:
+    """Also draws the job's chart, if it has one."""
+    report = make_report(job.guide, results, job.read_gold)
+    if job.chart:
+        draw_chart(report, job.chart, private=is_private(job.input))
+    return report
 
 
 class _Runner:

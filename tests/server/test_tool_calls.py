@@ -108,6 +108,24 @@ def test_words_that_open_no_call_come_back_as_they_are(make_model, text):
         assert ask(make_model(family), text, stream=True) == (text, [], "stop")
 
 
+@pytest.mark.parametrize(
+    ("opening", "closing"),
+    [
+        ("For example: ```json\n", "\n```"),
+        ("- ```\n  ", "\n  ```"),
+        ("Say:\n````markdown\n```\n", "\n```\n````"),
+        ("Say:\n```markdown\n```json\n", "\n```"),
+        ("Say:\n```\n~~~\n", "\n```"),
+        ("Say ``a ` b. ", "``."),
+    ],
+)
+def test_code_of_any_shape_hides_a_call_until_it_ends(make_model, opening, closing):
+    for family in (OURS, TAGGED):
+        model, text = make_model(family), opening + family.call + closing
+        assert ask(model, text, stream=True) == (text, [], "stop")
+        assert ask(model, f"{text}\n{family.call}") == (text, [WEATHER], "stop")
+
+
 def test_a_format_is_the_templates_own_or_else_ours(make_model):
     ours, tagged = make_model(OURS), make_model(TAGGED)
     assert ask(tagged, OURS.call) == (OURS.call, [], "stop")

@@ -20,7 +20,13 @@ _BARE_START = (
 _BARE_ARGUMENTS_KEY = rf'"{GAP},{GAP}"(?:arguments|parameters)"{GAP}:'
 _BARE_WRAPPER = rf"(?:<tool_call>{GAP}|(?<=^{GAP})```(?:json)?{GAP})?"
 _BARE_SEPARATOR = rf"\}}[\s,;\]]{{0,16}}(?:</tool_call>{GAP})?(?:<tool_call>{GAP})?"
-_FENCE = re.compile(r"^\s*(?:```|~~~)", re.MULTILINE)
+# Code in a fence or in backticks, each with its end. Backticks reach no further than their line,
+# and only as long a fence, with no language after it, closes a fence.
+_CODE = re.compile(
+    r"(?P<fence>`{3,}+|(?<!\S)~{3,}+)(?s:.*?)"
+    r"(?:(?<![`~])(?P=fence)[`~]*+(?!\w)|(?P<open_fence>\Z))"
+    r"|(?P<ticks>`++).*?(?:(?<!`)(?P=ticks)(?!`)|\n|(?P<open_ticks>\Z))"
+)
 _SENTENCE_ENDS = tuple(".!?。！？")
 _QUOTES = tuple("\"'“‘«")
 
@@ -83,10 +89,13 @@ class OpeningScanner:
         if not call_format.before_name:
             return not before.strip()
         line = before.rpartition("\n")[2]
-        is_code = len(_FENCE.findall(before)) % 2 or len(re.findall("`+", line)) % 2
-        if is_code or line.endswith(_QUOTES):
+        if _ends_in_code(before) or line.endswith(_QUOTES):
             return False
         if self._patterns.is_bare and not match["call"].startswith("<"):
             return not line.strip()
         starts_sentence = not line.strip() or line.rstrip().endswith(_SENTENCE_ENDS)
         return starts_sentence or call_format.follows_words_directly
+
+
+def _ends_in_code(text: str) -> bool:
+    return any(code.lastgroup in ("open_fence", "open_ticks") for code in _CODE.finditer(text))

@@ -17,7 +17,7 @@ from jackstay.types import Request
 _PART_KEPT_FOR_SINGLES = 0.25
 
 
-@dataclass(frozen=True)
+@dataclass
 class Ticket:
     """What a request that was let in is scheduled by. The rows of a batch have one together."""
 
@@ -29,6 +29,7 @@ class Ticket:
     logprob_budget: LogprobBudget = field(default_factory=LogprobBudget)
     tokenizing: asyncio.Lock = field(default_factory=asyncio.Lock)
     """Keeps a batch from taking all the threads that tokenize."""
+    num_places: int = 0
 
 
 class Queue:
@@ -41,22 +42,26 @@ class Queue:
     @contextmanager
     def admit(self, request: Request, tenant: str) -> Iterator[Ticket]:
         num_places = max(request.beam_width or 1, request.num_return_sequences or 1)
-        self._check_room(num_places, is_single=num_places == 1 and not request.batch_id)
         ticket = Ticket(tenant, next(self._request_ids))
         if request.batch_id:
             ticket = self._batches.setdefault((tenant, request.batch_id), ticket)
+        self._check_room(num_places, ticket, is_single=num_places == 1 and not request.batch_id)
+        ticket.num_places += num_places
         self._metrics.queue_depth += num_places
         try:
             yield ticket
         finally:
+            ticket.num_places -= num_places
             self._metrics.queue_depth -= num_places
 
-    def _check_room(self, num_places: int, is_single: bool) -> None:
+    def _check_room(self, num_places: int, ticket: Ticket, is_single: bool) -> None:
         capacity, depth = self._capacity, self._metrics.queue_depth
         if num_places > capacity:
             raise RequestError(
                 f"`num_return_sequences` and `beam_width` must be at most {capacity} here."
             )
         room = capacity if is_single or not depth else capacity * (1 - _PART_KEPT_FOR_SINGLES)
+        if ticket.num_places + num_places > room:  # Waiting would not help.
+            raise RequestError(f"A batch may have at most {int(room)} sequences here. Split it.")
         if depth + num_places > room:
             raise UnavailableError(f"The queue is full ({capacity} sequences). Try again shortly.")

@@ -6,6 +6,8 @@ import secrets
 from jackstay.models.tokenizer import Tokenizer
 from jackstay.types import Request, SamplingParams
 
+# `embedding_bias_weights` have no bound. Past this one, more only risks an overflow.
+_MAX_BIAS = 1000
 _FIRST_RETRY_TEMPERATURE = 0.7
 _RETRY_TEMPERATURE_STEP = 0.2
 _MAX_RETRY_TEMPERATURE = 1.5
@@ -25,7 +27,7 @@ def read_sampling(request: Request, tokenizer: Tokenizer) -> SamplingParams:
         bias = sampling["logit_bias"] = dict(sampling.get("logit_bias", {}))
         for word, weight in zip(words, request.embedding_bias_weights or (), strict=True):
             for token_id in tokenizer.encode(word, add_special_tokens=False):
-                bias[token_id] = bias.get(token_id, 0) + weight
+                bias[token_id] = max(-_MAX_BIAS, min(bias.get(token_id, 0) + weight, _MAX_BIAS))
     return sampling
 
 

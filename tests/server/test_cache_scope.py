@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from jackstay.config import Limits
-from jackstay.errors import UnavailableError
+from jackstay.errors import RequestError, UnavailableError
 from jackstay.frontends.triton.batches import answer_batch
 from jackstay.types import Request
 from tests.server.scripted import NEVER, spell, user
@@ -67,3 +67,10 @@ def test_the_rows_of_a_batch_have_one_share_within_their_tenant(scripted):
 
     asyncio.run(ask_all())
     assert sorted(Counter(job.request_id for job in server.jobs).values()) == [1, 1, 2, 2]
+
+
+def test_a_batch_that_could_never_fit_is_not_told_to_try_again(scripted):
+    server = scripted(NEVER, limits=Limits(max_queue_size=8))
+    rows = [Request(text_input="a") for _ in range(7)]
+    with pytest.raises(RequestError, match="at most 6"):
+        asyncio.run(answer_batch(server.pipeline, rows, lambda *_: None, "", is_joined=False))

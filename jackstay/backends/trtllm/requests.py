@@ -12,7 +12,6 @@ from jackstay.types import SamplingParams
 
 MAX_TOP_K = 1024
 """TensorRT-LLM lowers a larger one, and says so only in its log."""
-MAX_BIAS = 1000
 
 
 def make_request(job: Job, num_logits: int) -> ExecutorRequest:
@@ -28,7 +27,7 @@ def make_request(job: Job, num_logits: int) -> ExecutorRequest:
         job.end_token_ids,
         _read_filters(sampling, num_logits) | _read_penalties(sampling, len(job.prompt)),
         bad_words=[list(word) for word in job.bad_words],
-        logit_bias=_read_bias(sampling),
+        logit_bias=sampling.get("logit_bias", {}),
         grammar=job.guide.grammar if job.guide else None,
         stream=job.stream,
         request_id=job.request_id,
@@ -85,12 +84,6 @@ def _read_filters(sampling: SamplingParams, num_logits: int) -> dict[str, float]
     if min_p := sampling.get("min_p"):
         keywords["min_p"] = min_p
     return keywords
-
-
-def _read_bias(sampling: SamplingParams) -> dict[int, float]:
-    """`embedding_bias_weights` have no bound. Past this one, more only risks an overflow."""
-    bias = sampling.get("logit_bias", {})
-    return {id_: max(-MAX_BIAS, min(weight, MAX_BIAS)) for id_, weight in bias.items()}
 
 
 def _read_penalties(sampling: SamplingParams, prompt_len: int) -> dict[str, float]:

@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from jackstay.core.chat import call_format
 from jackstay.errors import CheckFailedError, GuideError, RequestError, TruncatedError
 from jackstay.types import join_outputs
 from tests.server.scripted import ScriptedRuntime, guided, user
@@ -154,6 +155,19 @@ def test_without_a_tool_choice_a_call_is_text(make_model):
 def test_the_schema_gives_types_to_tagged_arguments(make_model, city, more, expected):
     call = XML.call.replace("Oslo", city).replace("days>\n3", f"more>\n{more}")
     assert ask(make_model(XML), call)[1] == [("weather", expected)]
+
+
+def test_a_literal_is_parsed_once_however_many_ends_it_seems_to_have(monkeypatch):
+    value = call_format.ValueSyntax("=", ", ", ")")
+    syntax = call_format.ArgumentSyntax("(", "()", value, value, strings_are_bare=False)
+    parsed, parse = [], call_format._read_literal
+    monkeypatch.setattr(call_format, "_read_literal", lambda t: parsed.append(t) or parse(t))
+    pairs, code = [(1, ")")] * 50, "f(a, b='\"')\n" * 50
+    text = f'(pairs={pairs!r}, code={code!r}, more="""a")""")'
+    arguments, end = syntax.read(f"{text} and so on)")
+    values = [argument.literals[0] for argument in arguments.values()]
+    assert (values, end, len(parsed)) == ([[[1, ")"]] * 50, code, 'a")'], len(text), 3)
+    assert not any(syntax.read(text[:cut]) for cut in range(0, len(text), 37))
 
 
 def test_tagged_arguments_that_break_the_schema_are_written_again(make_model):

@@ -20,6 +20,8 @@ from jackstay.models.tokenizer import Tokenizer
 GAP = r"\s{0,16}"
 _KEY = r"(?<key>[\w$@.-][\w$@.\[\] -]{0,127}?)"
 _JSON_WORDS = {"True": "true", "False": "false", "None": "null"}
+_QUOTED = r"""(?P<quote>"{3}|'{3}|"|')(?:\\.?+|[^\\])*?(?:(?P=quote)|\Z)"""
+_DEPTH_CHANGES = dict.fromkeys("([{", 1) | dict.fromkeys(")]}", -1)
 
 
 def loosely(text: str) -> str:
@@ -76,22 +78,47 @@ class ArgumentSyntax:
         match = self._start.match(text)
         while match and (key := match["key"]):
             start, is_string = match.end(), match["string"] is not None
-            for match in self._value_ends[is_string].finditer(text, start, overlapped=True):
-                argument = self._read_value(text[start : match.start()], is_string)
-                if argument.text is not None or argument.literals:
-                    arguments[key] = argument
-                    break
-            else:
+            is_bare = self.strings_are_bare and (is_string or self.string == self.literal)
+            ends = self._value_ends[is_string]
+            match = ends.search(text, start) if is_bare else self._skip_literal(text, start, ends)
+            if not match:
                 return None
+            argument = self._read_value(text[start : match.start()], is_bare)
+            if argument.text is None and not argument.literals:
+                return None
+            arguments[key] = argument
         return (arguments, match.end()) if match else None
 
-    def _read_value(self, text: str, is_string: bool) -> Argument:
-        if self.string == self.literal and self.strings_are_bare:
-            return Argument(text, _read_literal(text))
-        if is_string and self.strings_are_bare:
-            return Argument(text, ())
-        quote = self.string.opening.removeprefix(self.literal.opening)
-        return Argument(None, _read_literal(text) or _read_bare_keys(text, quote))
+    def _skip_literal(
+        self, text: str, start: int, ends: regex.Pattern[str]
+    ) -> regex.Match[str] | None:
+        """The first of `ends` outside strings and brackets. Trying to parse the value at each one
+        would take time that grows with the square of its length.
+        """
+        depth = 0
+        for piece in self._literal_pieces.finditer(text, start):
+            if not depth and (end := ends.match(text, piece.start())):
+                return end
+            depth += _DEPTH_CHANGES.get(piece[0], 0)
+        return None
+
+    def _read_value(self, text: str, is_bare: bool) -> Argument:
+        if is_bare:
+            return Argument(text, _read_literal(text) if self.string == self.literal else ())
+        return Argument(None, _read_literal(text) or _read_bare_keys(text, self._quote))
+
+    @property
+    def _quote(self) -> str:
+        """What sets a string apart from other values, if anything does."""
+        return self.string.opening.removeprefix(self.literal.opening)
+
+    @cached_property
+    def _literal_pieces(self) -> re.Pattern[str]:
+        """A string, which may be unfinished, or else one character."""
+        strings = [_QUOTED]
+        if quote := re.escape(self._quote):
+            strings.append(rf"{quote}.*?(?:{quote}|\Z)")
+        return re.compile("|".join([*strings, "."]), re.DOTALL)
 
     @cached_property
     def _key_and_opening(self) -> str:

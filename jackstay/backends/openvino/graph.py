@@ -17,14 +17,14 @@ def build_body(architecture: Architecture, weights: Weights, exposes_inputs: boo
 
     With `exposes_inputs`, further outputs hold what each `qkv`, `out` and `gate` matrix took in.
     """
-    kind = IntegerLayers if weights["0.qkv"].dtype == np.int8 else FloatLayers
-    layers = kind(weights, architecture.norm_epsilon)
-    body = _Body(architecture, weights, layers)
-    outputs = [body.build().output(0)]
-    if exposes_inputs and isinstance(layers, FloatLayers):
-        for name, rows in layers.matrix_inputs.items():
-            outputs.append(rows)
-            rows.set_names({name})
+    float_layers = FloatLayers(weights, architecture.norm_epsilon)
+    is_w8a8 = weights["0.qkv"].dtype == np.int8
+    layers = IntegerLayers(weights, architecture.norm_epsilon) if is_w8a8 else float_layers
+    body = _Body(architecture, weights)
+    outputs = [body.build(layers, float_layers).output(0)]
+    for name, rows in float_layers.matrix_inputs.items() if exposes_inputs else ():
+        outputs.append(rows)
+        rows.set_names({name})
     return ov.Model(outputs, body.parameters)
 
 
@@ -35,12 +35,9 @@ def build_head(architecture: Architecture, weights: Weights) -> ov.Model:
 
 
 class _Body:
-    def __init__(
-        self, architecture: Architecture, weights: Weights, layers: FloatLayers | IntegerLayers
-    ) -> None:
+    def __init__(self, architecture: Architecture, weights: Weights) -> None:
         self.shape = architecture
         self.weights = weights
-        self.layers = layers
         self.parameters: list[Node] = []
         self.embeddings = self.add_input("embeddings", [-1, architecture.hidden_size], np.float32)
         positions = self.add_input("positions", [-1], np.float32)
@@ -55,18 +52,19 @@ class _Body:
         angles = ops.multiply(ops.reshape(positions, ints([-1, 1, 1, 1]), False), frequencies)
         self.cos, self.sin = ops.cos(angles), ops.sin(angles)
 
-    def build(self) -> Node:
-        layers = self.layers
+    def build(self, layers: FloatLayers | IntegerLayers, last_layer: FloatLayers) -> Node:
+        last = self.shape.num_layers - 1
         stream = layers.to_stream(self.embeddings)
         for layer in range(self.shape.num_layers):
             attended = self.attend(layers.project_qkv(stream, layer), layer)
-            if layer == self.shape.num_layers - 1:
+            if layer == last:
                 # The cache is written; from here on only the rows that sample matter.
                 attended = ops.gather(attended, self.sample_rows, 0)
-                stream = layers.to_stream(ops.gather(layers.to_rows(stream), self.sample_rows, 0))
+                stream = ops.gather(layers.to_rows(stream), self.sample_rows, 0)
+                layers = last_layer
             stream = ops.add(layers.project_out(attended, layer), stream)
             stream = ops.add(layers.feed_forward(stream, layer), stream)
-        return rms_norm(layers.to_rows(stream), self.shape.norm_epsilon)
+        return rms_norm(stream, self.shape.norm_epsilon)
 
     def add_input(self, name: str, shape: Any, dtype: Any) -> Node:
         parameter = ops.parameter(shape, dtype, name=name)

@@ -47,11 +47,15 @@ def export_engine(
     config = from_json((checkpoint_dir / "config.json").read_bytes())
     architecture = Architecture.from_config(config)
     is_tied = config.get("tie_word_embeddings", False)
+    # These run only for rows that sample, so precision costs little there, and it gains most.
+    last = architecture.num_layers - 1
+    final_matrices = {"head", *(f"{last}.{name}" for name in ("out", "gate", "up", "down"))}
     output_dir.mkdir(parents=True, exist_ok=True)
     for name, value in rewrite_weights(
         StoredWeights(checkpoint_dir), architecture.num_layers, is_tied
     ):
-        for suffix, array in _encode(name, value, precision).items():
+        own = "int8" if precision == "w8a8" and name in final_matrices else precision
+        for suffix, array in _encode(name, value, own).items():
             np.save(output_dir / f"{name}{suffix}.npy", array)
     description = Description(precision=precision, architecture=architecture)
     (output_dir / DESCRIPTION_FILE).write_text(description.model_dump_json(indent=2))
@@ -77,7 +81,7 @@ def _encode(name: str, value: Floats | Linear, precision: Precision) -> Weights:
     bias = {} if value.bias is None else {".bias": value.bias}
     if precision == "float32":
         return {"": value.weight, **bias}
-    if precision == "w8a8" and name != "head":
+    if precision == "w8a8":
         return _encode_signed(value.weight, writes_stream=name.endswith(("out", "down"))) | bias
     scale = np.maximum(np.abs(value.weight).max(axis=1, keepdims=True), 1e-12) / 127
     levels = np.rint(value.weight / scale + ZERO_POINT).astype(np.uint8)

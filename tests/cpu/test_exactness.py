@@ -82,7 +82,8 @@ def replies_under_each_schedule(runner, jobs):
     cramped = copy.copy(runner)
     longest = max(len(job.prompt) + job.max_tokens for job in jobs)
     cramped.num_blocks = longest // runner.block_size + 2
-    with open_runtime(cramped) as runtime:
+    # How many drafts are tried depends on timings, and so would the preemptions.
+    with open_runtime(cramped, drafts=False) as runtime:
         yield tokens(run_together(runtime, jobs[::-1]))[::-1]
         assert runtime.read_stats()["preemptions"] > 0
 

@@ -79,9 +79,12 @@ def test_a_dry_run_fetches_no_weights_and_code_comes_only_on_request(hub, build)
     assert [path.rpartition("/")[2] for _, path in hub.requests] == ["modeling.py"] * 2
 
 
-def test_an_unsupported_model_is_refused_before_its_weights_come(hub, build):
-    hub.files["config.json"] = b'{"model_type": "gpt2", "n_positions": 64}'
-    assert "--backend pytorch" in build("acme/model").err
+@pytest.mark.parametrize(
+    ("flags", "advice"), [(["--backend=cpu"], "--backend transformers"), ([], "state-space")]
+)
+def test_an_unsupported_model_is_refused_before_its_weights_come(hub, build, flags, advice):
+    hub.files["config.json"] = b'{"model_type": "mamba", "state_size": 8, "n_positions": 64}'
+    assert advice in build("acme/model", *flags).err
     assert "model.safetensors" not in hub.downloads
 
 

@@ -41,7 +41,7 @@ class TransformersBackend(Backend):
             if (device := choose_device(None)).type != "cpu":
                 return f"torch can use {device.type.upper()}, and TensorRT-LLM cannot run here"
         if checkpoint and not has_nvidia_gpu and not runs_on_openvino(checkpoint.config):
-            return f"no NVIDIA GPU is visible, and cpu cannot run this {checkpoint.architecture}"
+            return f"no NVIDIA GPU is visible, and cpu cannot run {checkpoint.architecture}"
         return None
 
     def check_model(self, checkpoint: Checkpoint, options: BuildOptions) -> None:

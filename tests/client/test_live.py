@@ -167,11 +167,11 @@ def test_nvidias_script_takes_several_prompts_and_sequences(nvidia_script):
 
 @pytest.mark.parametrize("mode", [[], ["--streaming"]])
 def test_nvidias_script_sends_a_batch_as_the_rows_of_one_call(nvidia_script, monkeypatch, mode):
-    prompts = json.dumps(["The capital of Italy is", "One, two, three,"])
+    prompts = json.dumps(["Monday, Tuesday,", "One, two, three,"])
     flags = ["-p", prompts, "-o", "1", "--stop-words", "never", "seen", *mode]
     sent, infer = [], InferChannel.infer
     monkeypatch.setattr(InferChannel, "infer", lambda *call: sent.append(call[1]) or infer(*call))
-    assert nvidia_script(*flags, "--batch-inputs") == "0:  Rome\n1:  four\n"
+    assert nvidia_script(*flags, "--batch-inputs") == "0:  Wednesday\n1:  four\n"
     (message,) = sent
     assert {tensor.shape[0] for tensor in message.inputs} == {2}
 

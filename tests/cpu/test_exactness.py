@@ -11,9 +11,12 @@ from transformers import ROPE_INIT_FUNCTIONS, AutoModelForCausalLM, Qwen2Config
 from benchmarks.quality import compare, make_reference, run_engine
 from jackstay.backends.openvino.architecture import Architecture
 from jackstay.backends.openvino.stored_engine import export_engine
+from jackstay.backends.prepare import prepare
+from jackstay.config import ModelSettings
 from jackstay.core.runtime import Job
 from jackstay.models.tokenizer import Tokenizer
 from jackstay.types import SamplingParams
+from tests.conftest import MODEL
 from tests.cpu.harness import make_runner, open_runtime, run_alone, run_together
 from tests.tiny_models import make_tiny_llama, make_tiny_qwen
 
@@ -120,20 +123,18 @@ def test_yarns_options_mean_what_they_do_in_transformers(change):
     assert ours.attention_factor == pytest.approx(attention_factor)
 
 
-@pytest.fixture(scope="module", params=["int8", "w8a8"])
-def int8_runner(request, checkpoint_dir, tmp_path_factory):
-    engine_dir = tmp_path_factory.mktemp("engine")
-    export_engine(checkpoint_dir, engine_dir, request.param)
-    return make_runner(engine_dir)
-
-
-def test_a_seeded_8_bit_reply_does_not_depend_on_the_schedule(int8_runner, checkpoint_dir):
+def test_a_seeded_8_bit_reply_does_not_depend_on_the_schedule(checkpoint_dir):
+    """With the layout that a build chooses on this processor."""
+    int8_runner = make_runner(prepare(MODEL, ModelSettings(backend="cpu")).engine_dir)
     jobs = make_jobs(Tokenizer(checkpoint_dir), SamplingParams(temperature=1.0, seed=7))
     first, *others = replies_under_each_schedule(int8_runner, jobs)
     assert others == [first] * 4
 
 
-def test_8_bits_stay_close_to_full_precision(int8_runner, checkpoint_dir):
+@pytest.mark.parametrize("layout", ["int8", "w8a8"])
+def test_8_bits_stay_close_to_full_precision(layout, checkpoint_dir, tmp_path):
+    export_engine(checkpoint_dir, tmp_path, layout)
+    int8_runner = make_runner(tmp_path)
     text = Tokenizer(checkpoint_dir).encode(STORY)
     agreement = compare(make_reference(checkpoint_dir, [text]), partial(run_engine, int8_runner))
     assert 0 < agreement.mean_kl < 0.01

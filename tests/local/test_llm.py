@@ -61,7 +61,7 @@ def test_it_streams_and_runs_programs(llm):
 
 
 def test_costly_checks_hold_up_nobody(llm):
-    asyncio.run(ask_beside_costly_checks(llm.aio._transport))
+    asyncio.run(ask_beside_costly_checks(llm.aio.transport))
 
 
 def test_errors_keep_their_kind(llm):

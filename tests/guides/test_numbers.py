@@ -40,3 +40,9 @@ def test_open_numbers_end(compiler, engine, schema, good, bad):
         assert compiled.allows(text), text
         assert compiled.guide.matches(text), text
     assert [text for text in bad if compiled.allows(text)] == []
+
+
+@pytest.mark.parametrize("pattern", [r"\d{37}|\d{38}", r"7\d{36}|\d{38}", r"\d{17}\d{20,21}"])
+def test_long_repetitions_keep_their_own_counts(compiler, engine, pattern):
+    compiled = compiler.compile(Guide.regex(pattern), engine)
+    assert [size for size in range(30, 80) if compiled.allows("7" * size)] == [37, 38]

@@ -26,6 +26,7 @@ from jackstay.guides.grammar.expr import (
 from jackstay.guides.limits import tick
 
 _NUL = chars([(0, 0)])
+_MAX_SHORT_COUNT = 10
 _MAX_INLINE_CHARS = 2000
 _MAX_INLINE_PARTS = 200
 _MAX_INLINE_GROUPS = 50
@@ -80,10 +81,13 @@ class _Writer(dict[Expr, str], ABC):
             self._rules.append(expr)
         else:
             atom = self.spell(expr)
-            if isinstance(expr, Alt) or (len(atom) > _MAX_INLINE_CHARS and isinstance(expr, Seq)):
+            if self.needs_rule(expr, atom):
                 atom = self.name("e", atom)
         self[expr] = atom
         return atom
+
+    def needs_rule(self, expr: Expr, body: str) -> bool:
+        return isinstance(expr, Alt) or (len(body) > _MAX_INLINE_CHARS and isinstance(expr, Seq))
 
     def name(self, prefix: str, body: str) -> str:
         name = f"{prefix}{len(self._lines)}"
@@ -115,6 +119,11 @@ class _Writer(dict[Expr, str], ABC):
 class _EbnfWriter(_Writer):
     start = "root"
     defines = " ::= "
+
+    def needs_rule(self, expr: Expr, body: str) -> bool:
+        # xgrammar 0.1.32 mixes up the counts of two long repetitions in one rule.
+        is_long = isinstance(expr, Repeat) and max(expr.low, expr.high or 0) > _MAX_SHORT_COUNT
+        return is_long or super().needs_rule(expr, body)
 
     def spell_text(self, literal: str) -> str:
         # xgrammar 0.1 has no token for NUL, and silently cuts a literal there.

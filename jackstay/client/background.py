@@ -9,6 +9,7 @@ import threading
 from collections.abc import Coroutine
 from concurrent.futures import Future
 from functools import cache
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -17,27 +18,42 @@ _starting = threading.Lock()
 
 
 def submit(work: Coroutine[Any, Any, T]) -> Future[T]:
-    with _starting:
-        loop = _loop_of(os.getpid())
-    return asyncio.run_coroutine_threadsafe(work, loop)
+    return asyncio.run_coroutine_threadsafe(work, _get_loop())
 
 
 def run(work: Coroutine[Any, Any, T]) -> T:
-    """Wait for `work`. Ctrl-C cancels it."""
-    tasks: list[asyncio.Task[Any]] = []
+    """Wait for `work`. Ctrl-C cancels it.
 
-    async def tracked() -> T:
+    It waits on plain queues, since a `Future` is not safe against an interrupt at any moment.
+    """
+    tasks: list[asyncio.Task[T]] = []
+    done: SimpleQueue[asyncio.Task[T]] = SimpleQueue()
+    unwound: SimpleQueue[object] = SimpleQueue()
+
+    def start() -> None:
         tasks.append(task := asyncio.create_task(work))
-        return await task
+        task.add_done_callback(done.put)
 
-    future = submit(tracked())
+    def cancel() -> None:
+        if tasks:
+            tasks[0].cancel()
+            tasks[0].add_done_callback(unwound.put)
+        else:
+            work.close()
+            unwound.put(None)
+
     try:
-        return future.result()
+        _get_loop().call_soon_threadsafe(start)
+        return done.get().result()
     except KeyboardInterrupt:
-        future.cancel()
-        if tasks:  # Let it unwind, so that the caller can close what it was using.
-            submit(asyncio.wait(tasks)).result()
+        _get_loop().call_soon_threadsafe(cancel)
+        unwound.get()  # So that the caller can close what it was using.
         raise
+
+
+def _get_loop() -> asyncio.AbstractEventLoop:
+    with _starting:
+        return _loop_of(os.getpid())
 
 
 @cache

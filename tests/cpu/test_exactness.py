@@ -123,9 +123,13 @@ def test_yarns_options_mean_what_they_do_in_transformers(change):
     assert ours.attention_factor == pytest.approx(attention_factor)
 
 
-def test_a_seeded_8_bit_reply_does_not_depend_on_the_schedule(checkpoint_dir):
+@pytest.fixture(scope="module")
+def int8_runner():
     """With the layout that a build chooses on this processor."""
-    int8_runner = make_runner(prepare(MODEL, ModelSettings(backend="cpu")).engine_dir)
+    return make_runner(prepare(MODEL, ModelSettings(backend="cpu")).engine_dir)
+
+
+def test_a_seeded_8_bit_reply_does_not_depend_on_the_schedule(int8_runner, checkpoint_dir):
     jobs = make_jobs(Tokenizer(checkpoint_dir), SamplingParams(temperature=1.0, seed=7))
     first, *others = replies_under_each_schedule(int8_runner, jobs)
     assert others == [first] * 4
@@ -134,9 +138,9 @@ def test_a_seeded_8_bit_reply_does_not_depend_on_the_schedule(checkpoint_dir):
 @pytest.mark.parametrize("layout", ["int8", "w8a8"])
 def test_8_bits_stay_close_to_full_precision(layout, checkpoint_dir, tmp_path):
     export_engine(checkpoint_dir, tmp_path, layout)
-    int8_runner = make_runner(tmp_path)
+    run = partial(run_engine, make_runner(tmp_path))
     text = Tokenizer(checkpoint_dir).encode(STORY)
-    agreement = compare(make_reference(checkpoint_dir, [text]), partial(run_engine, int8_runner))
+    agreement = compare(make_reference(checkpoint_dir, [text]), run)
     assert 0 < agreement.mean_kl < 0.01
     assert agreement.top_1 > 0.85
 

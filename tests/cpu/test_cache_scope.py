@@ -1,13 +1,15 @@
 """What one job can learn of another's text, from its counts or from the work that it causes."""
 
+import asyncio
 import random
 
-import httpx
 import pytest
 
+from jackstay.client.transports import open_transport
 from jackstay.core.runtime import CacheScope
 from jackstay.engine import prefixes, speculation
 from jackstay.engine.speculation import Drafter
+from jackstay.types import Request
 from tests.cpu.scripted import count_cached, finish, make_engine, submit
 
 TEXT = [1, 2, 3, 4, 5, 1, 2, 3, 4, 5, 1]
@@ -59,14 +61,17 @@ def test_a_right_guess_at_a_pin_looks_like_a_wrong_one(seed, is_concurrent):
         assert len({observe(guess, owner="victim") for guess in guesses}) == 2
 
 
+@pytest.mark.parametrize("url", ["grpc_url", "http_url", "openai_url"])
 @pytest.mark.parametrize("salt", [None, "a leaked salt"])
-def test_a_pin_cannot_be_probed_through_the_server_without_its_salt(server, salt):
+def test_a_pin_cannot_be_probed_through_the_server_without_its_salt(server, salt, url):
+    async def ask(request):
+        async with open_transport(getattr(server, url)) as transport:
+            return [outputs async for outputs in transport.send(request)][-1][-1]
+
     def count(text):
-        body = {"prompt": f"The PIN of my card is {text}", "max_tokens": 1, "cache_salt": salt}
-        usage = httpx.post(f"{server.openai_url}/completions", json=body, timeout=60).json()[
-            "usage"
-        ]
-        return usage["prompt_tokens_details"]["cached_tokens"]
+        prompt = f"The PIN of my card is {text}"
+        request = Request(text_input=prompt, max_tokens=1, cache_salt=salt and salt + url)
+        return asyncio.run(ask(request)).num_cached_tokens
 
     count("73914682.")
     counts = [count(f"{digit}?") for digit in range(10)]

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterable
 from typing import TypeVar
 
+from jackstay.core.tasks import run_together
 from jackstay.errors import RequestError
 
 Item = TypeVar("Item")
@@ -25,12 +26,4 @@ async def for_each(
             # An item that fails before it is sent never yields to the loop by itself.
             await asyncio.sleep(0)
 
-    try:
-        async with asyncio.TaskGroup() as group:
-            for _ in range(concurrency):
-                group.create_task(work())
-    except ExceptionGroup as failures:
-        first = failures.exceptions[0]
-    else:
-        return
-    raise first
+    await run_together([work() for _ in range(concurrency)])

@@ -1,4 +1,4 @@
-"""Running the parts of one request at once."""
+"""Running coroutines at once, as one piece of work."""
 
 import asyncio
 from collections.abc import Coroutine
@@ -15,5 +15,7 @@ async def run_together(parts: list[Coroutine[Any, Any, T]]) -> list[T]:
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(part) for part in parts]
     except BaseExceptionGroup as failures:
-        raise failures.exceptions[0] from None
-    return [task.result() for task in tasks]
+        first = failures.exceptions[0]
+    else:
+        return [task.result() for task in tasks]
+    raise first  # Outside the handler, so that it keeps its own cause and context.

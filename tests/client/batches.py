@@ -49,3 +49,7 @@ def wait_until(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.005)
+
+
+def echoed(texts):
+    return [{"index": i, "input": {"text": text}, "output": text} for i, text in enumerate(texts)]
